@@ -1,0 +1,1 @@
+"""The `esvo` command: one module a subcommand."""

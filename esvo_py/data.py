@@ -1,0 +1,113 @@
+"""What passes between the stages: offline as objects, in the ROS graph as messages.
+
+Times are integer microseconds of sensor time. `T_a_b` is a 4x4 matrix that takes points from frame b to frame a.
+The frames are `left` (the left camera's optical frame as calibrated), `rect` (the same, rectified), `odom` (smooth,
+drifts) and `world` (corrected by the mapper). Pixel coordinates (u, v) are rectified; (x, y) are the sensor's own.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+LEFT, RIGHT = 0, 1
+SLICE_US = 10_000  # one pose a slice
+FRAME_US = 50_000  # one map and one depth image a frame
+
+# Polarity p is 1 for ON and 0 for OFF.
+EVENT = np.dtype([("t", "<i8"), ("x", "<u2"), ("y", "<u2"), ("p", "u1")], align=True)
+# In the IMU's own axes: rad/s, and m/s² reading +g upward at rest.
+IMU = np.dtype([("t", "<i8"), ("gyro", "<f8", 3), ("accel", "<f8", 3)])
+
+
+class State(str, Enum):
+    """What the tracker is doing."""
+
+    WAITING = "waiting"  # there is no pose yet
+    TRACKING = "tracking"
+    HOLDING = "holding"  # the camera is at rest
+    LOST = "lost"  # the pose is a prediction
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong with the input, and what the user should do about it."""
+
+    kind: str  # a short stable name, such as "swapped"
+    message: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A stretch of a recording. With the chunks before it, it holds everything stamped before `until_us`."""
+
+    left: Array  # EVENT, in time order
+    right: Array
+    imu: Array  # IMU, in time order
+    until_us: int
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A bounded, evenly spread sample of the filtered events of the SLICE_US before `t_us`."""
+
+    t_us: int
+    left: Array  # (n, 4) float32 in time order: u, v, seconds after t_us (negative), polarity -1 or 1
+    right: Array
+    imu: Array  # the IMU samples that have arrived since the last slice, on the cameras' clock
+    structure: float  # the share of events that have neighbours: near 0 for pure noise, above 0.5 for moving edges
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Both time surfaces at `t_us`, with the slices since the last frame."""
+
+    t_us: int
+    left: Array  # (height, width) int8, rectified: polarity times 127 exp(-age / decay)
+    right: Array
+    decay_s: float
+    slices: tuple[Slice, ...]
+
+
+@dataclass(frozen=True)
+class Motion:
+    """The left camera's pose and velocity at the end of a slice."""
+
+    t_us: int
+    state: State
+    T_odom_left: Array
+    T_world_odom: Array
+    twist: Array  # (6,) linear then angular velocity, in the left frame
+    pose_covariance: Array  # (6, 6) position then rotation, about odom's axes
+    twist_covariance: Array  # (6, 6)
+    epoch: int = 0  # changes when tracking starts afresh, so that older map points no longer line up
+
+    @property
+    def T_world_left(self) -> Array:
+        """The pose that is written to the trajectory."""
+        return self.T_world_odom @ self.T_odom_left
+
+
+@dataclass(frozen=True)
+class EdgeMap:
+    """The local map: short pieces of edge as the rectified left camera saw them at `t_us`."""
+
+    t_us: int
+    edges: Array  # (n, 8) float32; `esvo_py.edges` names the columns
+    T_odom_rect: Array
+    T_world_odom: Array
+    misalignment: Array  # how the right camera differs from its calibration; see `esvo_py.edges`
+    provisional: bool  # made from one stereo pair without poses, for the tracker to start on
+
+
+@dataclass(frozen=True)
+class DepthImage:
+    """Depth as seen by the rectified left camera."""
+
+    t_us: int
+    depth: Array  # (height, width) float32, metres along z, NaN where unknown
+    confidence: Array | None = None  # (height, width) float32 up to 1; exactly 0 where depth was filled in

@@ -1,0 +1,21 @@
+"""The errors that are the user's to fix. Each message is one line: what was found, and what to do."""
+
+
+class EsvoError(Exception):
+    """Base of every error that the command prints without a traceback."""
+
+
+class RecordingError(EsvoError):
+    """A recording or a message cannot be read."""
+
+
+class CalibrationError(EsvoError):
+    """A calibration is unreadable, impossible, or does not fit the recording."""
+
+
+class SettingsError(EsvoError):
+    """A setting is unknown or out of range."""
+
+
+class ResultsError(EsvoError):
+    """Results cannot be written or read."""

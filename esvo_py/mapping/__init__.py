@@ -1,0 +1,1 @@
+"""Depth and maps from time surfaces, events and poses."""

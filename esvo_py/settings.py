@@ -1,0 +1,46 @@
+"""The one typed configuration. Everything else is derived from the calibration or the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any
+
+from esvo_py.errors import SettingsError
+
+MAPPERS = ("block", "rays", "dense", "cooperative")
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    """A field with its description and either `range` (lowest, highest) or `choices`."""
+    return field(default=default, metadata={"description": description, **limits})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a user may change. The defaults suit every rig."""
+
+    mapper: str = setting("block", "The method that makes the depth images.", choices=MAPPERS)
+    use_imu: bool = setting(True, "Use the IMU when there is one and the calibration gives its mounting.")
+    events_per_slice: int = setting(4000, "Most events kept per camera per 10 ms.", range=(500, 20_000))
+    edge_points: int = setting(5000, "Most map points in view at once.", range=(500, 20_000))
+    map_points: int = setting(500_000, "Most points in the global cloud.", range=(1000, 10_000_000))
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, about = getattr(self, spec.name), spec.metadata
+            if type(value) is not type(spec.default):
+                raise SettingsError(f"{spec.name} is {value!r}; expected a value like {spec.default!r}")
+            if "choices" in about and value not in about["choices"]:
+                raise SettingsError(f"{spec.name} is {value!r}; choose from {', '.join(about['choices'])}")
+            if "range" in about and not about["range"][0] <= value <= about["range"][1]:
+                raise SettingsError(f"{spec.name} is {value}; expected {about['range'][0]} to {about['range'][1]}")
+
+    @classmethod
+    def from_mapping(cls, given: Mapping[str, Any]) -> "Settings":
+        """Settings from names and values; an unknown name is refused, with the nearest known one."""
+        names = [spec.name for spec in fields(cls)]
+        for name in given:
+            if name not in names:
+                nearest = get_close_matches(str(name), names, n=1, cutoff=0)[0]
+                raise SettingsError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+        return cls(**given)

@@ -1,0 +1,1 @@
+"""Events in; filtered, rectified event slices and time surfaces out."""

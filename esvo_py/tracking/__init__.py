@@ -1,0 +1,1 @@
+"""Pose and velocity against the map, with or without an IMU."""

@@ -1,0 +1,46 @@
+"""Builds esvo_py with pip or, as an ament_python package, with colcon."""
+
+from glob import glob
+
+from setuptools import find_packages, setup
+
+ROS_MESSAGES = ["sensor-msgs", "geometry-msgs", "nav-msgs", "diagnostic-msgs", "std-srvs"]
+HAS_WHEELS = "sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.14'"
+
+setup(
+    name="esvo_py",
+    version="0.1.0",
+    description="Real-time stereo visual odometry and mapping for event cameras",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["esvo_py*"]),
+    package_data={"esvo_py": ["py.typed", "*/*.xml", "*/*.html"]},
+    data_files=[
+        ("share/ament_index/resource_index/packages", ["resource/esvo_py"]),
+        ("share/esvo_py", ["package.xml"]),
+        ("share/esvo_py/launch", glob("launch/*.launch.py")),
+        ("share/esvo_py/config", glob("config/*")),
+    ],
+    install_requires=[
+        "aedat",
+        "h5py",
+        "hdf5plugin",
+        "numba>=0.59",
+        "numpy>=1.26",
+        "opencv-python-headless>=4.6",
+        "plotly",
+        "pyyaml",
+        "rosbags>=0.11",
+        "scikit-image",
+        "scipy",
+        "tqdm",
+    ],
+    extras_require={
+        "ros": [
+            f"ros-rclpy[fastrtps]==9.1.2; {HAS_WHEELS}",
+            *(f"ros-{name}==5.5.1; {HAS_WHEELS}" for name in ROS_MESSAGES),
+        ],
+        "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+    },
+    entry_points={"console_scripts": ["esvo = esvo_py.cli.main:main"]},
+)
