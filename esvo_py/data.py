@@ -97,7 +97,7 @@ class EdgeMap:
     """The local map: short pieces of edge as the rectified left camera saw them at `t_us`."""
 
     t_us: int
-    edges: Array  # (n, 8) float32; `esvo_py.edges` names the columns
+    edges: Array  # (n, 9) float32; `esvo_py.edges` names the columns
     T_odom_rect: Array
     T_world_odom: Array
     misalignment: Array  # how the right camera differs from its calibration; see `esvo_py.edges`

@@ -1,0 +1,176 @@
+"""Pairs events with the map's edges. The tracker and the mapper both measure through this file.
+
+An edge is a few pixels of a line in space. An event says where the edge was along its normal at the event's own time,
+and nothing about the direction along it.
+"""
+
+import math
+
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.jit import inline, kernel
+
+# Columns of `EdgeMap.edges`.
+X, Y, RHO = 0, 1, 2  # normalised image coordinates and inverse depth
+NX, NY = 3, 4  # the unit normal, towards the bright side
+SLOPE = 5  # change of RHO per unit of normalised length along the tangent (-NY, NX)
+LAG = 6  # pixels by which events trail the edge, as a pixel needs some contrast before it fires
+VARIANCE, RHO_VARIANCE = 7, 8  # of the position along the normal, in pixels squared, and of RHO
+EDGE_COLUMNS = 9
+
+# Columns of `project`'s result; they reuse RHO, NX and NY. RHO is negative for an edge that is out of view.
+U, V, FLOW_U, FLOW_V = 0, 1, 5, 7
+
+# Columns of the sums that `observe` keeps for each edge: r is an event's distance from the edge, s its place along it.
+COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS = range(8)
+
+MISALIGNMENT_TERMS = 8
+ROW_SHIFT, DELAY = 5, 7  # the terms for a constant vertical offset, in pixels, and for late stamps, in milliseconds
+HALF_LENGTH_PX = 2.5
+EVENT_VARIANCE = 0.4**2  # of one event about its edge, in pixels squared
+CELL_PX = 8
+LONGEST_SWEEP_PX = 40.0
+
+
+@inline
+def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float) -> tuple[float, ...]:
+    """How far each term moves a right-camera edge along (nx, ny), given its flow that way in pixels a second.
+
+    The terms are cx, fx, yaw, pitch, roll, cy and fy, in pixels, and the delay.
+    """
+    return nx, nx * x, (nx * x + ny * y) * x, (nx * x + ny * y) * y, ny * x - nx * y, ny, ny * y, -1e-3 * flow
+
+
+@inline
+def misalignment_shift(terms: Array, x: float, y: float, nx: float, ny: float, flow: float) -> float:
+    """The sum of all terms, in pixels along (nx, ny)."""
+    b = misalignment_basis(x, y, nx, ny, flow)
+    near = terms[0] * b[0] + terms[1] * b[1] + terms[2] * b[2] + terms[3] * b[3]
+    return near + terms[4] * b[4] + terms[5] * b[5] + terms[6] * b[6] + terms[7] * b[7]
+
+
+@inline
+def pose_jacobian(x: float, y: float, rho: float, nx: float, ny: float, offset: float) -> tuple[float, ...]:
+    """How an edge moves along its normal, in normalised units, when the rig moves in its own frame.
+
+    (x, y) and `rho` are as seen by a camera that sits `offset` metres along the rig's x axis.
+    """
+    nz = -(nx * x + ny * y)
+    x += offset * rho
+    return -nx * rho, -ny * rho, -nz * rho, ny - nz * y, nz * x - nx, nx * y - ny * x
+
+
+@inline
+def rotate(T: Array, x: float, y: float, z: float) -> tuple[float, float, float]:
+    """Applies the rotation part of T."""
+    return (
+        T[0, 0] * x + T[0, 1] * y + T[0, 2] * z,
+        T[1, 0] * x + T[1, 1] * y + T[1, 2] * z,
+        T[2, 0] * x + T[2, 1] * y + T[2, 2] * z,
+    )
+
+
+@kernel
+def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: Array, misalignment: Array) -> Array:
+    """Where one camera sees each edge, in pixels, and how fast it moves there. `twist` is in the rectified frame."""
+    focal, cx, cy, offset = pinhole[0], pinhole[1], pinhole[2], side * pinhole[3]
+    tx, ty, tz = T_rect_map[0, 3] - offset, T_rect_map[1, 3], T_rect_map[2, 3]
+    seen = np.empty((len(edges), 8), np.float32)
+    for i in range(len(edges)):
+        rho, slope = edges[i, RHO], edges[i, SLOPE]
+        px, py, pz = rotate(T_rect_map, edges[i, X], edges[i, Y], 1.0)
+        dx, dy, dz = rotate(T_rect_map, -edges[i, NY], edges[i, NX], 0.0)
+        scale = 1 / max(pz + rho * tz, 1e-3)
+        x, y, rho = (px + rho * tx) * scale, (py + rho * ty) * scale, rho * scale
+        dz += slope * tz
+        nx, ny = dy + slope * ty - y * dz, x * dz - dx - slope * tx
+        length = 1 / math.sqrt(nx * nx + ny * ny + 1e-12)
+
+        along_x, along_y = pose_jacobian(x, y, rho, 1.0, 0.0, offset), pose_jacobian(x, y, rho, 0.0, 1.0, offset)
+        flow_u = flow_v = 0.0
+        for k in range(6):
+            flow_u += focal * along_x[k] * twist[k]
+            flow_v += focal * along_y[k] * twist[k]
+        u, v = focal * x + cx, focal * y + cy
+        if side:
+            u += misalignment_shift(misalignment, x, y, 1.0, 0.0, flow_u)
+            v += misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
+        inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
+        seen[i, U], seen[i, V], seen[i, RHO] = u, v, rho if inside else -1
+        seen[i, NX], seen[i, NY], seen[i, LAG] = nx * length, ny * length, edges[i, LAG]
+        seen[i, FLOW_U], seen[i, FLOW_V] = flow_u, flow_v
+    return seen
+
+
+@kernel
+def index_cells(seen: Array, half_span_s: float, reach: float, pinhole: Array) -> tuple[Array, Array]:
+    """Lists for each cell of the image the edges that pass within `reach` of it: starts, and edge numbers."""
+    columns, rows = int(pinhole[4]) // CELL_PX + 1, int(pinhole[5]) // CELL_PX + 1
+    boxes = np.zeros((len(seen), 4), np.int32)
+    starts = np.zeros(columns * rows + 2, np.int32)
+    for i in range(len(seen)):
+        if seen[i, RHO] >= 0:
+            nx, ny = abs(seen[i, NX]), abs(seen[i, NY])
+            du = nx * reach + ny * HALF_LENGTH_PX + min(abs(seen[i, FLOW_U]) * half_span_s, LONGEST_SWEEP_PX)
+            dv = ny * reach + nx * HALF_LENGTH_PX + min(abs(seen[i, FLOW_V]) * half_span_s, LONGEST_SWEEP_PX)
+            boxes[i, 0] = max(int((seen[i, U] - du) / CELL_PX), 0)
+            boxes[i, 1] = min(int((seen[i, U] + du) / CELL_PX) + 1, columns)
+            boxes[i, 2] = max(int((seen[i, V] - dv) / CELL_PX), 0)
+            boxes[i, 3] = min(int((seen[i, V] + dv) / CELL_PX) + 1, rows)
+            for row in range(boxes[i, 2], boxes[i, 3]):
+                for column in range(boxes[i, 0], boxes[i, 1]):
+                    starts[row * columns + column + 2] += 1
+    for cell in range(2, len(starts)):
+        starts[cell] += starts[cell - 1]
+    members = np.empty(starts[-1], np.int32)
+    for i in range(len(seen)):
+        for row in range(boxes[i, 2], boxes[i, 3]):
+            for column in range(boxes[i, 0], boxes[i, 1]):
+                members[starts[row * columns + column + 1]] = i
+                starts[row * columns + column + 1] += 1
+    return starts, members
+
+
+@kernel
+def observe(
+    seen: Array, events: Array, at_s: float, gate_px: float, flow_doubt: float, pinhole: Array, sums: Array
+) -> Array:
+    """Pairs each event with the nearest edge that could have made it, and adds it to that edge's sums.
+
+    `seen` is projected at `at_s`, on the events' own scale of time. An edge that moves towards its dark side makes
+    ON events; the sign of a flow under `flow_doubt` pixels a second is not trusted.
+    Returns each event's distance from its edge, or infinity.
+    """
+    distances = np.full(len(events), np.inf, np.float32)
+    if len(events) == 0:
+        return distances
+    half_span_s = max(at_s - events[0, 2], events[-1, 2] - at_s)
+    starts, members = index_cells(seen, half_span_s, gate_px + 0.3, pinhole)
+    columns = int(pinhole[4]) // CELL_PX + 1
+    for k in range(len(events)):
+        u, v, t, polarity = events[k, 0], events[k, 1], np.float32(events[k, 2] - at_s), events[k, 3]
+        if not (0 <= u < pinhole[4] and 0 <= v < pinhole[5]):
+            continue
+        cell = int(v) // CELL_PX * columns + int(u) // CELL_PX
+        best, least, r, s = -1, np.float32(np.inf), np.float32(0), np.float32(0)
+        for m in range(starts[cell], starts[cell + 1]):
+            i = np.uint32(members[np.uint32(m)])
+            nx, ny, flow_u, flow_v = seen[i, NX], seen[i, NY], seen[i, FLOW_U], seen[i, FLOW_V]
+            du, dv = u - seen[i, U] - flow_u * t, v - seen[i, V] - flow_v * t
+            across, along = nx * du + ny * dv - polarity * seen[i, LAG], nx * dv - ny * du
+            cost = across * across + np.float32(0.25) * along * along
+            possible = polarity * (nx * flow_u + ny * flow_v) < flow_doubt
+            if (cost < least) & (abs(across) < gate_px) & (abs(along) < HALF_LENGTH_PX) & possible:
+                best, least, r, s = np.int64(i), cost, across, along
+        if best >= 0:
+            distances[k] = abs(r)
+            sums[best, COUNT] += 1
+            sums[best, SUM_R] += r
+            sums[best, SUM_RR] += r * r
+            sums[best, SUM_T] += t
+            sums[best, SUM_POLARITY] += polarity
+            sums[best, SUM_S] += s
+            sums[best, SUM_SS] += s * s
+            sums[best, SUM_RS] += r * s
+    return distances

@@ -1,0 +1,102 @@
+"""The first stage: two event streams in; a Slice every 10 ms and a Frame every 50 ms out."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, SLICE_US, Array, Finding, Frame, Slice
+from esvo_py.rig import Rig
+from esvo_py.settings import Settings
+from esvo_py.surface.camera import CameraSurface
+from esvo_py.surface.kernels import count_before
+
+DECAY_US = (2_000, 300_000)
+LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
+FLICKER_SHARE = 0.1
+
+
+class TimeSurfaces:
+    """Slices end on multiples of SLICE_US of sensor time, so nothing depends on how events were packed."""
+
+    def __init__(self, rig: Rig, settings: Settings) -> None:
+        self._cameras = CameraSurface(rig, LEFT), CameraSurface(rig, RIGHT)
+        self._settings = settings
+        self._imu = np.empty(0, IMU)
+        self._imu_shift_us = round(rig.imu_shift_s * 1e6)
+        self._done_us: int | None = None
+        self._decay_us = float(DECAY_US[1])
+        self._slices: list[Slice] = []
+        self._good_lone_flicker = np.zeros(3, np.int64)
+        self._late = self._outside = self._bad_imu = 0
+
+    def add(self, side: int, events: Array) -> None:
+        """Queues one camera's EVENT array, in time order. Events of a slice that has ended are dropped."""
+        late = 0 if self._done_us is None else count_before(events, self._done_us)
+        self._late += late
+        if late < len(events):
+            self._cameras[side].waiting.append(np.ascontiguousarray(events[late:]))
+
+    def add_imu(self, samples: Array) -> None:
+        """Queues IMU samples, stamped by the IMU's clock."""
+        if self._settings.use_imu and len(samples):
+            good = samples[np.isfinite(samples["gyro"] + samples["accel"]).all(1)]
+            good["t"] -= self._imu_shift_us
+            self._bad_imu += len(samples) - len(good)
+            self._imu = np.concatenate([self._imu.view(np.int64), good.view(np.int64)]).view(IMU)
+
+    def advance(self, until_us: int) -> Iterator[tuple[Slice, Frame | None]]:
+        """The slices that end by `until_us`, each with the frame that it completes, if any."""
+        while (t_us := self._next_end_us(until_us)) <= until_us:
+            self._done_us = t_us
+            piece = self._slice(t_us)
+            self._slices = [*self._slices[1 - FRAME_US // SLICE_US :], piece]
+            yield piece, None if t_us % FRAME_US else self._frame(t_us)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """Counts of what was left out; noise and flicker are estimated from a sample."""
+        _, lone, flicker = self._good_lone_flicker.tolist()
+        return {
+            "noise events": lone,
+            "flicker events": flicker,
+            "late events": self._late,
+            "events outside the sensor": self._outside,
+            "IMU samples that are not finite": self._bad_imu,
+        }
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the pixels or the light."""
+        found = []
+        if hot := sum(camera.hot_pixels for camera in self._cameras):
+            found.append(Finding("hot_pixels", f"{hot} hot pixels are ignored; mask them in the driver if they are many"))
+        if (share := self._good_lone_flicker[2] / max(self._good_lone_flicker.sum(), 1)) > FLICKER_SHARE:
+            advice = "they are filtered out, but steady lamps or the camera's anti-flicker filter would do better"
+            found.append(Finding("flicker", f"{share:.0%} of the events repeat at 100 or 120 Hz; {advice}"))
+        return found
+
+    def _next_end_us(self, until_us: int) -> int:
+        first = min((int(camera.waiting[0]["t"][0]) for camera in self._cameras if camera.waiting), default=until_us)
+        if self._done_us is None or first - self._done_us > LONGEST_GAP_US:
+            return (first // SLICE_US + 1) * SLICE_US
+        return self._done_us + SLICE_US
+
+    def _slice(self, t_us: int) -> Slice:
+        events = [camera.take(t_us) for camera in self._cameras]
+        self._outside += sum(camera.absorb(some, t_us) for camera, some in zip(self._cameras, events))
+        age_us = min(camera.fresh_age_us(t_us) for camera in self._cameras)
+        self._decay_us = float(min(max(age_us, DECAY_US[0]), DECAY_US[1]))
+        (left, left_counts), (right, right_counts) = (
+            camera.sample(some, t_us, int(self._decay_us), self._settings.events_per_slice)
+            for camera, some in zip(self._cameras, events)
+        )
+        good, lone, _ = counts = left_counts + right_counts
+        self._good_lone_flicker += counts
+        due = self._imu["t"].searchsorted(t_us)
+        imu, self._imu = self._imu[:due], self._imu[due:]
+        return Slice(t_us, left, right, imu, float(good / max(good + lone, 1)))
+
+    def _frame(self, t_us: int) -> Frame:
+        left, right = (camera.render(t_us, self._decay_us) for camera in self._cameras)
+        slices = tuple(piece for piece in self._slices if piece.t_us > t_us - FRAME_US)
+        return Frame(t_us, left, right, self._decay_us * 1e-6, slices)
