@@ -1,0 +1,122 @@
+"""The error of a trajectory. NumPy alone does the rotations, because every run's report comes through here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.errors import ResultsError
+
+ALIGNMENTS = {"se3": "one rigid alignment", "sim3": "one rigid alignment with scale", "first": "first poses aligned"}
+RELATIVE_S = 1.0
+NEAR_S = 0.05  # a pose covers this much time on either side
+MAX_TRUTH_GAP_S = 1.0  # truth is not interpolated across more
+
+
+@dataclass(frozen=True)
+class TrajectoryScore:
+    """Root mean square errors, with what they were measured on."""
+
+    ate_m: float
+    ate_percent: float  # of the true path over the span
+    rpe_m: float  # over RELATIVE_S; NaN if the span is shorter
+    rpe_deg: float
+    alignment: str
+    scale: float
+    poses: int
+    span_s: float
+    path_m: float
+    coverage: float  # the share of the truth's stamps that have a pose within NEAR_S
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The poses that have a truth, moved into the truth's world."""
+
+    t: Array
+    estimate: Array  # (n, 4, 4)
+    truth: Array
+    scale: float
+    T_truth_world: Array  # the alignment, scale included
+
+    @property
+    def errors_m(self) -> Array:
+        """The distance from the truth at each time."""
+        return np.linalg.norm(self.estimate[:, :3, 3] - self.truth[:, :3, 3], axis=1)
+
+
+def covered(rows: Array, t: Array) -> Array:
+    """Which times lie among TUM rows and in none of their gaps."""
+    stamps = rows[:, 0]
+    before, after = np.searchsorted(stamps, t, "right") - 1, np.searchsorted(stamps, t)
+    gap = stamps.take(after, mode="clip") - stamps.take(before, mode="clip")
+    return (before >= 0) & (after < len(stamps)) & (gap <= MAX_TRUTH_GAP_S)
+
+
+def poses_at(rows: Array, t: Array) -> Array:
+    """TUM rows interpolated at n times, as (n, 4, 4)."""
+    place = np.interp(t, rows[:, 0], np.arange(len(rows)))
+    share = (place % 1)[:, None]
+    a, b = rows[np.floor(place).astype(int)], rows[np.ceil(place).astype(int)]
+    cosine = np.sum(a[:, 4:] * b[:, 4:], axis=1, keepdims=True)
+    angle = np.arccos(np.abs(cosine).clip(max=1 - 1e-15))
+    q = np.sin((1 - share) * angle) * a[:, 4:] + np.copysign(np.sin(share * angle), cosine) * b[:, 4:]
+    q /= np.linalg.norm(q, axis=1, keepdims=True)
+    skew = np.cross(np.eye(3), q[:, None, :3])
+    T = np.tile(np.eye(4), (len(t), 1, 1))
+    T[:, :3, :3] += 2 * q[:, 3, None, None] * skew + 2 * skew @ skew
+    T[:, :3, 3] = a[:, 1:4] + share * (b[:, 1:4] - a[:, 1:4])
+    return T
+
+
+def compare(estimate_rows: Array, truth_rows: Array, alignment: str = "se3") -> Comparison:
+    """Interpolates the truth at the estimate's times and aligns the two (Umeyama 1991)."""
+    t = estimate_rows[covered(truth_rows, estimate_rows[:, 0]), 0]
+    if len(t) < 3:
+        spans = [
+            f"{rows[0, 0]:.3f} to {rows[-1, 0]:.3f}" if len(rows) else "no" for rows in (estimate_rows, truth_rows)
+        ]
+        raise ResultsError(
+            f"the trajectory spans {spans[0]} s and the truth {spans[1]} s, and {len(t)} poses have a truth; "
+            f"expected 3 or more: give both in seconds on one clock, the truth at least every {MAX_TRUTH_GAP_S:g} s"
+        )
+    estimate, truth = poses_at(estimate_rows, t), poses_at(truth_rows, t)
+    scale, T = 1.0, truth[0] @ np.linalg.inv(estimate[0])
+    if alignment != "first":
+        centre, true_centre = estimate[:, :3, 3].mean(0), truth[:, :3, 3].mean(0)
+        p, true_p = estimate[:, :3, 3] - centre, truth[:, :3, 3] - true_centre
+        U, _, Vt = np.linalg.svd(true_p.T @ p)
+        T[:3, :3] = R = U @ np.diag([1, 1, np.linalg.det(U @ Vt)]) @ Vt
+        if alignment == "sim3" and p.any():
+            scale = float(np.sum(true_p * (p @ R.T)) / np.sum(p**2))
+        T[:3, 3] = true_centre - scale * R @ centre
+    estimate[:, :3, 3] *= scale
+    return Comparison(t, T @ estimate, truth, scale, T @ np.diag([scale, scale, scale, 1]))
+
+
+def score_trajectory(estimate_rows: Array, truth_rows: Array, alignment: str = "se3") -> TrajectoryScore:
+    """The absolute and the relative error of TUM rows in time order."""
+    pair = compare(estimate_rows, truth_rows, alignment)
+    t, stamps = pair.t, truth_rows[:, 0]
+    later = np.searchsorted(t, t + RELATIVE_S)
+    start = np.flatnonzero(np.append(t, np.inf)[later] - t < 1.5 * RELATIVE_S)  # no pair spans a long gap
+    step, true_step = (np.linalg.inv(T[start]) @ T[later[start]] for T in (pair.estimate, pair.truth))
+    chord = np.linalg.norm(step[:, :3, :3] - true_step[:, :3, :3], axis=(1, 2)) / np.sqrt(8)
+    ate_m = _rms(pair.errors_m)
+    path_m = float(np.linalg.norm(np.diff(pair.truth[:, :3, 3], axis=0), axis=1).sum())
+    return TrajectoryScore(
+        ate_m=ate_m,
+        ate_percent=100 * ate_m / path_m if path_m > 1e-6 else np.nan,
+        rpe_m=_rms(np.linalg.norm(step[:, :3, 3] - true_step[:, :3, 3], axis=1)),
+        rpe_deg=_rms(np.degrees(2 * np.arcsin(chord.clip(max=1)))),
+        alignment=alignment,
+        scale=pair.scale,
+        poses=len(t),
+        span_s=float(t[-1] - t[0]),
+        path_m=path_m,
+        coverage=float(np.mean(np.searchsorted(t, stamps + NEAR_S) > np.searchsorted(t, stamps - NEAR_S))),
+    )
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(values**2))) if len(values) else np.nan
