@@ -69,7 +69,9 @@ class TimeSurfaces:
         """What is wrong with the pixels or the light."""
         found = []
         if hot := sum(camera.hot_pixels for camera in self._cameras):
-            found.append(Finding("hot_pixels", f"{hot} hot pixels are ignored; mask them in the driver if they are many"))
+            found.append(
+                Finding("hot_pixels", f"{hot} hot pixels are ignored; mask them in the driver if they are many")
+            )
         if (share := self._good_lone_flicker[2] / max(self._good_lone_flicker.sum(), 1)) > FLICKER_SHARE:
             advice = "they are filtered out, but steady lamps or the camera's anti-flicker filter would do better"
             found.append(Finding("flicker", f"{share:.0%} of the events repeat at 100 or 120 Hz; {advice}"))

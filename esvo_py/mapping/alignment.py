@@ -1,0 +1,34 @@
+"""Checks on the first frames that the two cameras stand as the calibration says."""
+
+import numpy as np
+
+from esvo_py.data import Frame
+from esvo_py.mapping import births, matching
+
+ROW_SHIFTS = np.arange(-12, 13)
+PROBES, FEWEST_MATCHES = 120, 15
+
+
+def survey(frame: Frame) -> tuple[float, bool] | None:
+    """How many pixels too low the right image lies, and whether disparities are negative, as in a swapped pair.
+
+    None if the frame shows too little to tell.
+    """
+    spacing_px = frame.left.shape[1] / 40
+    pixels = births.find_edges(frame.left, np.empty((0, 8), np.float32), spacing_px, PROBES)[:, :2].astype(np.int32)
+    widest = matching.widest_disparity(frame.left.shape[1])
+    trials = np.array(
+        [
+            matching.match(frame.left, frame.right, pixels, -widest, widest, shift, births.PATCH_HALF_PX)
+            for shift in ROW_SHIFTS.tolist()
+        ]
+    )
+    evidence = np.maximum(trials[..., matching.SCORE] - births.LEAST_SCORE, 0).sum(1)
+    best = int(evidence[1:-1].argmax()) + 1
+    disparity, score, margin = trials[best].T
+    clear = (score > births.LEAST_SCORE) & (margin > births.LEAST_MARGIN)
+    if clear.sum() < FEWEST_MATCHES or evidence[best] < 1.5 * np.median(evidence):
+        return None
+    before, peak, after = evidence[best - 1 : best + 2]
+    shift = ROW_SHIFTS[best] + np.clip((after - before) / (2 * (2 * peak - before - after) + 1e-9), -0.5, 0.5)
+    return float(shift), bool(np.mean(disparity[clear] < -1) > 0.6)

@@ -1,0 +1,89 @@
+"""An error-state Kalman filter over the rectified left camera's motion and the IMU's errors.
+
+Accelerations are part of the state, so the IMU is one more measurement and the filter runs the same without it.
+"""
+
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.geometry import rotation, transform
+
+# Linear quantities and gravity are in the odom frame, angular ones in the camera's, biases in the camera's axes too.
+POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, ACCEL_BIAS, GRAVITY = (
+    slice(k, k + 3) for k in range(0, 27, 3)
+)
+POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
+SIZE = 27
+
+START_SIGMA = np.repeat([1e-4, 1e-4, 1.0, 1.0, 2.0, 2.0, 0.02, 0.1, 10.0], 3)
+LEAST_JERK = np.repeat([0.3, 0.3], 3) ** 2  # spectral densities, in (m/s³)² s and (rad/s³)² s
+MOST_JERK = np.repeat([100.0, 300.0], 3) ** 2
+JERK_MEMORY_S = 0.2
+JERK_GAIN = 2.0
+IMU_DRIFT = np.repeat([1e-4, 2e-3, 2e-3], 3) ** 2
+
+
+class MotionFilter:
+    """Jerk is white noise whose strength follows how much the accelerations have had to be corrected lately."""
+
+    def __init__(self, T_odom_rect: Array, speed_sigma: float) -> None:
+        self.R = T_odom_rect[:3, :3]
+        self.x = np.zeros(SIZE)  # the ANGLE part stays zero; R holds the attitude
+        self.x[POSITION] = T_odom_rect[:3, 3]
+        self.P = np.diag(START_SIGMA**2)
+        self.P[VELOCITY, VELOCITY] *= speed_sigma**2
+        self._jerk = np.sqrt(LEAST_JERK * MOST_JERK)
+        self._corrected = np.zeros(6)
+
+    @property
+    def T_odom_rect(self) -> Array:
+        """The pose."""
+        return transform(self.R, self.x[POSITION])
+
+    @property
+    def twist(self) -> Array:
+        """Linear and angular velocity in the camera's frame."""
+        return np.concatenate([self.x[VELOCITY] @ self.R, self.x[RATE]])
+
+    def predict(self, dt: float) -> None:
+        """Moves the state on by `dt` seconds at constant accelerations."""
+        strength = (self._corrected**2).reshape(2, 3).mean(1).repeat(3) * JERK_GAIN
+        self._jerk += (strength - self._jerk * min(dt, JERK_MEMORY_S)) / JERK_MEMORY_S
+        self._jerk, self._corrected = np.minimum(self._jerk, MOST_JERK), np.zeros(6)
+
+        F, Q = np.eye(SIZE), np.zeros((SIZE, SIZE))
+        F[MOTION, MOTION] = _per_axis([[1, dt, dt**2 / 2], [0, 1, dt], [0, 0, 1]], np.ones(6))
+        spread = [[dt**4 / 20, dt**3 / 8, dt**2 / 6], [dt**3 / 8, dt**2 / 3, dt / 2], [dt**2 / 6, dt / 2, 1]]
+        Q[MOTION, MOTION] = _per_axis(spread, dt * (self._jerk + LEAST_JERK))
+        Q[IMU_ERRORS, IMU_ERRORS] = np.diag(dt * IMU_DRIFT)
+        self.x = F @ self.x
+        turn = self._absorb_angle()
+        F[ANGLE, ANGLE] = turn.T
+        self.P = F @ self.P @ F.T + Q
+
+    def update(self, H: Array, innovation: Array, noise: Array) -> None:
+        """A measurement with Jacobian `H` and covariance `noise`."""
+        PH = self.P @ H.T
+        gain = np.linalg.solve(H @ PH + noise, PH.T).T
+        self.correct(gain @ innovation, self.P - gain @ PH.T)
+
+    def correct(self, step: Array, P: Array) -> None:
+        """Adds an error state and takes on its covariance."""
+        self.x, self.P = self.x + step, (P + P.T) / 2
+        self._corrected += step[ACCELERATIONS]
+        self._absorb_angle()
+
+    def forget(self, part: slice) -> None:
+        """Returns part of the state to zero and to its first uncertainty."""
+        self.x[part] = self.P[part] = self.P[:, part] = 0
+        self.P[part, part] = np.diag(START_SIGMA[part] ** 2)
+
+    def _absorb_angle(self) -> Array:
+        turn = rotation(self.x[ANGLE])
+        self.R, self.x[ANGLE] = self.R @ turn, 0
+        return turn
+
+
+def _per_axis(coupling: list[list[float]], scales: Array) -> Array:
+    """The 18x18 matrix that couples pose, twist and accelerations alike on each of the six axes."""
+    return (np.array(coupling)[:, None, :, None] * np.diag(scales)[:, None]).reshape(18, 18)

@@ -1,0 +1,111 @@
+"""Feeds the IMU to the filter, for as long as it agrees with the cameras."""
+
+import numpy as np
+
+from esvo_py.data import Array, Finding
+from esvo_py.geometry import skew
+from esvo_py.rig import Rig
+from esvo_py.tracking import filter as f
+from esvo_py.tracking.filter import MotionFilter
+
+G = 9.81
+TRIAL_SLICES = 50
+LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample
+NOISE_MEMORY = 0.02
+GATE = 40.0  # on the squared normalised innovation of six values
+MOST_REFUSED = 0.3
+LARGEST_BIAS = 0.15, 1.5
+SILENT_US = 200_000
+
+
+class Inertial:
+    """The samples of a slice are integrated into one mean turn rate and one mean force, and measured as such.
+
+    The IMU starts on trial, where it is only compared with what the cameras saw, and goes back there when it disagrees.
+    """
+
+    def __init__(self, rig: Rig) -> None:
+        self._mounted = rig.T_left_imu is not None
+        T_left_imu = np.eye(4) if rig.T_left_imu is None else rig.T_left_imu
+        T_rect_imu = rig.rectified.T_left_rect.T @ T_left_imu
+        self._R, self._lever = T_rect_imu[:3, :3], T_rect_imu[:3, 3]
+        self._noise, self._recent = 100 * LEAST_NOISE, np.empty((0, 6))
+        self._trial: list[Array] = []
+        self._refused, self._last_us = 0.0, 0
+        self.in_use = False
+        self.finding: Finding | None = None
+
+    def up(self, samples: Array) -> Array | None:
+        """The direction against gravity in the camera's frame, if the samples could be those of a calm rig."""
+        if not (self._mounted and len(samples)):
+            return None
+        force = self._R @ samples["accel"].mean(0)
+        return force if abs(np.linalg.norm(force) - G) < 0.3 * G else None
+
+    def update(self, motion: MotionFilter, samples: Array, t_us: int, seeing: bool) -> None:
+        """`motion` is at `t_us`; `seeing` says that the cameras are keeping it right."""
+        if not len(samples):
+            if self.in_use and t_us - self._last_us > SILENT_US:
+                self._set_aside("imu_stopped", "the IMU has stopped; check its driver and its cable")
+            return
+        if not self._mounted:
+            self._set_aside(
+                "imu_unmounted", "the IMU is not used; give a calibration that has its mounting (T_cam_imu)"
+            )
+            return
+        self._last_us = t_us
+        values = np.concatenate([samples["gyro"] @ self._R.T, samples["accel"] @ self._R.T], axis=1)
+        self._learn_noise(values)
+        reading, later_s = values.mean(0), float((samples["t"] - t_us).mean()) * 1e-6
+        if self.in_use:
+            self._measure(motion, reading, later_s, np.diag((self._noise + LEAST_NOISE) / len(samples)))
+        elif seeing:
+            self._try_out(motion, reading)
+
+    def _learn_noise(self, values: Array) -> None:
+        """From second differences, which smooth motion does not reach. Vibration counts as noise; a spike does not."""
+        run = np.concatenate([self._recent, values])
+        self._recent = run[-2:]
+        if len(run) > 2:
+            variance = ((run[2:] - 2 * run[1:-1] + run[:-2]) ** 2).mean(0) / 6
+            self._noise += NOISE_MEMORY * (np.minimum(variance, 10 * (self._noise + LEAST_NOISE)) - self._noise)
+
+    def _measure(self, motion: MotionFilter, reading: Array, later_s: float, noise: Array) -> None:
+        x, eye = motion.x, np.eye(3)
+        force, spin, lever = (x[f.ACCELERATION] - x[f.GRAVITY]) @ motion.R, skew(x[f.RATE]), skew(self._lever)
+        gyro = x[f.RATE] + later_s * x[f.ANGULAR_ACCELERATION] + x[f.GYRO_BIAS]
+        accel = force - later_s * spin @ force - lever @ x[f.ANGULAR_ACCELERATION] + spin @ spin @ self._lever
+        innovation = reading - np.concatenate([gyro, accel + x[f.ACCEL_BIAS]])
+        H = np.zeros((6, f.SIZE))
+        H[:3, f.RATE] = H[:3, f.GYRO_BIAS] = H[3:, f.ACCEL_BIAS] = eye
+        H[:3, f.ANGULAR_ACCELERATION], H[3:, f.ANGULAR_ACCELERATION] = later_s * eye, -lever
+        H[3:, f.ANGLE], H[3:, f.ACCELERATION], H[3:, f.GRAVITY] = skew(force), motion.R.T, -motion.R.T
+
+        refused = innovation @ np.linalg.solve(H @ motion.P @ H.T + noise, innovation) > GATE
+        self._refused += 0.05 * (refused - self._refused)
+        if not refused:
+            motion.update(H, innovation, noise)
+        biases = np.abs(motion.x[f.GYRO_BIAS]).max(), np.abs(motion.x[f.ACCEL_BIAS]).max()
+        if self._refused > MOST_REFUSED or np.greater(biases, LARGEST_BIAS).any():
+            self._set_aside("imu_disagrees", "the IMU disagrees with the cameras and is set aside; check its mounting")
+
+    def _try_out(self, motion: MotionFilter, reading: Array) -> None:
+        self._trial.append(np.concatenate([reading, motion.x[f.RATE]]))
+        if len(self._trial) < TRIAL_SLICES:
+            return
+        gyro, accel, seen = np.split(np.array(self._trial), 3, axis=1)
+        self._trial = []
+        turned, miss = (np.median(np.linalg.norm(v, axis=1)) for v in (seen, gyro - seen))
+        force = np.median(np.linalg.norm(accel, axis=1))
+        if abs(force - G) > 0.3 * G:
+            self._set_aside("imu_units", f"the IMU is set aside: it reads {force:.3g} for gravity; it must give m/s²")
+        elif miss > 0.06 + 0.2 * turned:
+            cause = "it must give rad/s" if miss > 10 * turned else "check its axes against the calibration"
+            self._set_aside("imu_disagrees", f"the IMU is set aside: it does not turn as the cameras do; {cause}")
+        else:
+            self.in_use, self.finding, self._refused = True, None, 0.0
+            motion.forget(f.IMU_ERRORS)
+            motion.x[f.GRAVITY] = -motion.R @ accel.mean(0)
+
+    def _set_aside(self, kind: str, message: str) -> None:
+        self.in_use, self.finding = False, Finding(kind, message)
