@@ -1,0 +1,73 @@
+"""The arguments that `run` and `launch` share, and what follows from them."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from esvo_py.errors import CalibrationError, RecordingError, SettingsError
+from esvo_py.io.calibration import load_rig
+from esvo_py.io.documents import read_document
+from esvo_py.io.recording import Recording
+from esvo_py.rig import Rig
+from esvo_py.settings import MAPPERS, Settings
+
+
+def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
+    """`poses` is left as text: a path, or "static"."""
+    parser.add_argument("recording", type=Path, metavar="RECORDING", help="a bag, an event file or a dataset's folder")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier results in that folder")
+    add_input_arguments(parser)
+    parser.add_argument("--config", type=Path, metavar="YAML", help="settings, flat or as a ROS parameter file")
+    parser.add_argument("--no-imu", action="store_true", help="use the events alone")
+    parser.add_argument(
+        "--poses", metavar="TUM_FILE|static", help="do not track: map along these poses, or from a still rig"
+    )
+    parser.add_argument("--mapper", choices=MAPPERS, help="the method that makes the depth images")
+    parser.add_argument("--save-depth", action="store_true", help="write the depth images to depth.h5")
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    """What every command that reads a recording takes."""
+    parser.add_argument("--calibration", type=Path, metavar="PATH", help="default: the one in or beside the recording")
+    parser.add_argument(
+        "--right", type=Path, metavar="FILE", help="the right camera's events, if in a file of their own"
+    )
+    parser.add_argument("--start", type=float, default=0.0, metavar="S", help="skip this many seconds")
+    parser.add_argument("--duration", type=float, metavar="S", help="stop after this many seconds")
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    """The defaults, then the file, then the flags."""
+    given = _flatten(read_document(args.config, SettingsError)) if args.config else {}
+    if args.mapper:
+        given["mapper"] = args.mapper
+    if args.no_imu:
+        given["use_imu"] = False
+    return Settings.from_mapping(given)
+
+
+def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) -> Rig:
+    """The calibration to use, checked against the recording, which learns its sensors' sizes from it."""
+    if len(recording.sizes) < (1 if mono else 2):
+        found = f"one camera only ({recording.names[0]})" if recording.names else "no camera"
+        raise RecordingError(f"the recording has events from {found}; stereo needs two, so give the other with --right")
+    rig = load_rig(calibration, recording.sizes[0]) if calibration else recording.rig()
+    if rig is None:
+        raise CalibrationError("there is no stereo calibration in or beside the recording; give one with --calibration")
+    for name, size, camera in zip(recording.names, recording.sizes, rig.cameras):
+        if size and size != camera.size:
+            raise CalibrationError(
+                f"{name} is {size[0]}x{size[1]} but the calibration is for {camera.size[0]}x{camera.size[1]}; "
+                "give this rig's calibration with --calibration"
+            )
+    recording.sizes = tuple(camera.size for camera in rig.cameras[: len(recording.sizes)])
+    return rig
+
+
+def _flatten(document: dict[str, Any]) -> dict[str, Any]:
+    """A ROS parameter file gives its settings under node names and `ros__parameters`."""
+    flat = {}
+    for name, value in document.items():
+        flat |= _flatten(value) if isinstance(value, dict) else {name: value}
+    return flat
