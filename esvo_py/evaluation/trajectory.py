@@ -8,8 +8,10 @@ from esvo_py.data import Array
 from esvo_py.errors import ResultsError
 
 ALIGNMENTS = {"se3": "one rigid alignment", "sim3": "one rigid alignment with scale", "first": "first poses aligned"}
+MIN_POSES = 3
 RELATIVE_S = 1.0
 NEAR_S = 0.05  # a pose covers this much time on either side
+OTHER_AXES_DEG = 45
 MAX_TRUTH_GAP_S = 1.0  # truth is not interpolated across more
 
 
@@ -19,6 +21,7 @@ class TrajectoryScore:
 
     ate_m: float
     ate_percent: float  # of the true path over the span
+    rotation_deg: float  # after the alignment
     rpe_m: float  # over RELATIVE_S; NaN if the span is shorter
     rpe_deg: float
     alignment: str
@@ -27,6 +30,20 @@ class TrajectoryScore:
     span_s: float
     path_m: float
     coverage: float  # the share of the truth's stamps that have a pose within NEAR_S
+
+    def describe(self) -> dict[str, str]:
+        """Lines for a person to read."""
+        scale = f" {self.scale:.4f}" * (self.alignment == "sim3")
+        lines = {
+            "ATE": f"{100 * self.ate_m:.2f} cm ({self.ate_percent:.2f} % of the path), {self.rotation_deg:.2f} degrees",
+            "Relative error": f"{100 * self.rpe_m:.2f} cm and {self.rpe_deg:.2f} degrees over {RELATIVE_S:g} s",
+            "Alignment": ALIGNMENTS[self.alignment] + scale,
+            "Span": f"{self.span_s:.2f} s, {self.path_m:.2f} m, {self.poses} poses",
+            "Covered": f"{100 * self.coverage:.1f} % of the truth",
+        }
+        if self.rotation_deg > OTHER_AXES_DEG:
+            lines["Note"] = "the orientations are far apart; if the truth has other axes, only the ATE in cm holds"
+        return lines
 
 
 @dataclass(frozen=True)
@@ -45,12 +62,16 @@ class Comparison:
         return np.linalg.norm(self.estimate[:, :3, 3] - self.truth[:, :3, 3], axis=1)
 
 
+def usable(rows: Array) -> Array:
+    """A recording's TUM rows in time order, without repeats or the invalid poses that mark lost tracking."""
+    rows = rows[np.isfinite(rows).all(1) & (np.abs(np.linalg.norm(rows[:, 4:], axis=1) - 1) < 0.02)]
+    return rows[np.unique(rows[:, 0], return_index=True)[1]]
+
+
 def covered(rows: Array, t: Array) -> Array:
     """Which times lie among TUM rows and in none of their gaps."""
-    stamps = rows[:, 0]
-    before, after = np.searchsorted(stamps, t, "right") - 1, np.searchsorted(stamps, t)
-    gap = stamps.take(after, mode="clip") - stamps.take(before, mode="clip")
-    return (before >= 0) & (after < len(stamps)) & (gap <= MAX_TRUTH_GAP_S)
+    stamps = np.concatenate([[-np.inf], rows[:, 0], [np.inf]])
+    return stamps[np.searchsorted(stamps, t)] - stamps[np.searchsorted(stamps, t, "right") - 1] <= MAX_TRUTH_GAP_S
 
 
 def poses_at(rows: Array, t: Array) -> Array:
@@ -72,13 +93,13 @@ def poses_at(rows: Array, t: Array) -> Array:
 def compare(estimate_rows: Array, truth_rows: Array, alignment: str = "se3") -> Comparison:
     """Interpolates the truth at the estimate's times and aligns the two (Umeyama 1991)."""
     t = estimate_rows[covered(truth_rows, estimate_rows[:, 0]), 0]
-    if len(t) < 3:
+    if len(t) < MIN_POSES:
         spans = [
             f"{rows[0, 0]:.3f} to {rows[-1, 0]:.3f}" if len(rows) else "no" for rows in (estimate_rows, truth_rows)
         ]
         raise ResultsError(
             f"the trajectory spans {spans[0]} s and the truth {spans[1]} s, and {len(t)} poses have a truth; "
-            f"expected 3 or more: give both in seconds on one clock, the truth at least every {MAX_TRUTH_GAP_S:g} s"
+            f"expected {MIN_POSES} or more: give both in seconds on one clock, the truth at 1 Hz or more"
         )
     estimate, truth = poses_at(estimate_rows, t), poses_at(truth_rows, t)
     scale, T = 1.0, truth[0] @ np.linalg.inv(estimate[0])
@@ -101,14 +122,14 @@ def score_trajectory(estimate_rows: Array, truth_rows: Array, alignment: str = "
     later = np.searchsorted(t, t + RELATIVE_S)
     start = np.flatnonzero(np.append(t, np.inf)[later] - t < 1.5 * RELATIVE_S)  # no pair spans a long gap
     step, true_step = (np.linalg.inv(T[start]) @ T[later[start]] for T in (pair.estimate, pair.truth))
-    chord = np.linalg.norm(step[:, :3, :3] - true_step[:, :3, :3], axis=(1, 2)) / np.sqrt(8)
     ate_m = _rms(pair.errors_m)
     path_m = float(np.linalg.norm(np.diff(pair.truth[:, :3, 3], axis=0), axis=1).sum())
     return TrajectoryScore(
         ate_m=ate_m,
         ate_percent=100 * ate_m / path_m if path_m > 1e-6 else np.nan,
+        rotation_deg=_rms(_degrees_between(pair.estimate, pair.truth)),
         rpe_m=_rms(np.linalg.norm(step[:, :3, 3] - true_step[:, :3, 3], axis=1)),
-        rpe_deg=_rms(np.degrees(2 * np.arcsin(chord.clip(max=1)))),
+        rpe_deg=_rms(_degrees_between(step, true_step)),
         alignment=alignment,
         scale=pair.scale,
         poses=len(t),
@@ -116,6 +137,11 @@ def score_trajectory(estimate_rows: Array, truth_rows: Array, alignment: str = "
         path_m=path_m,
         coverage=float(np.mean(np.searchsorted(t, stamps + NEAR_S) > np.searchsorted(t, stamps - NEAR_S))),
     )
+
+
+def _degrees_between(A: Array, B: Array) -> Array:
+    chord = np.linalg.norm(A[:, :3, :3] - B[:, :3, :3], axis=(1, 2)) / np.sqrt(8)
+    return np.degrees(2 * np.arcsin(chord.clip(max=1)))
 
 
 def _rms(values: Array) -> float:

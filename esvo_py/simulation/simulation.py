@@ -14,6 +14,7 @@ from numpy.random import Generator
 from scipy.spatial.transform import Rotation
 
 from esvo_py.data import IMU, LEFT, RIGHT, Array, Chunk
+from esvo_py.errors import SettingsError
 from esvo_py.geometry import transform
 from esvo_py.rig import Camera, Rectified, Rig
 from esvo_py.simulation.paths import GRAVITY, imu_readings, mounted, paced
@@ -31,13 +32,15 @@ class Simulation:
     """`rig` is the calibration as a user would have it; `truth` is TUM rows of the left camera, at 200 Hz."""
 
     def __init__(self, sequence: Sequence, seed: int = 0) -> None:
+        if seed < 0:
+            raise SettingsError(f"the seed is {seed}; expected 0 or more")
         rng = np.random.default_rng(seed)
         self.sequence = sequence
         self.duration_ms = ceil(round(sequence.seconds * 1000) / CHUNK_MS) * CHUNK_MS
         self._cameras, T_right_left = _assemble(sequence.rig, rng)
         route = paced(sequence.path(rng), sequence.seconds, sequence.stops, sequence.speed)
         pitch = transform(Rotation.from_euler("x", sequence.right_pitch_deg, degrees=True).as_matrix())
-        self._routes = route, mounted(route, np.linalg.inv(pitch @ T_right_left))
+        self._routes = [mounted(route, T) for T in (np.eye(4), np.linalg.inv(pitch @ T_right_left))]
         self._scene = sequence.scene(rng)
         self.rectangles = np.array(self._scene.rectangles)
         *self._sensor_rngs, mover_rng, fault_rng = rng.spawn(4)

@@ -1,0 +1,114 @@
+"""What a run left in its folder, made ready to show."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import cv2
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.errors import ResultsError
+from esvo_py.evaluation.trajectory import (
+    MIN_POSES,
+    Comparison,
+    TrajectoryScore,
+    compare,
+    covered,
+    poses_at,
+    score_trajectory,
+    usable,
+)
+from esvo_py.geometry import apply
+from esvo_py.io import results
+
+MAX_PATH_POINTS, MAX_MAP_POINTS = 2000, 60_000
+# Colours for OpenCV are blue, green, red.
+DARK, ON, OFF = (32, 24, 20), (90, 190, 255), (255, 170, 70)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Paths (n, 3) and points are thinned, aligned with the truth if there is one, and turned so that z is up."""
+
+    summary: dict[str, Any]
+    moments: list[tuple[float, Array, Array]]  # time, surface, depth
+    rows: Array
+    comparison: Comparison | None
+    score: TrajectoryScore | None
+    path: Array
+    true_path: Array
+    points: Array
+
+
+def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> Outcome:
+    """From an output folder, whichever of its files exist, or from one TUM file."""
+    trajectory = trajectory_file(source)
+    rows = results.read_poses(trajectory) if trajectory else np.empty((0, 8))
+    points = results.read_map(source / results.MAP) if (source / results.MAP).exists() else np.empty((0, 3))
+    points = thinned(points, MAX_MAP_POINTS)
+    summary, moments = {}, []
+    try:
+        if (source / results.SUMMARY).exists():
+            summary = dict(json.loads((source / results.SUMMARY).read_bytes()))
+        if (source / results.MOMENTS).exists():
+            with np.load(source / results.MOMENTS) as file:
+                moments = list(zip(file["t"], file["surface"], file["depth"]))
+    except (ValueError, TypeError, KeyError, EOFError, BadZipFile) as error:
+        raise ResultsError(
+            f"{results.SUMMARY} or {results.MOMENTS} in {source} is damaged ({error}); remove it"
+        ) from None
+
+    comparison, score, true_path = None, None, np.empty((0, 3))
+    poses = poses_at(rows, thinned(rows[:, 0], MAX_PATH_POINTS)) if len(rows) else np.empty((0, 4, 4))
+    if truth is not None and covered(truth := usable(truth), rows[:, 0]).sum() >= MIN_POSES:
+        comparison, score = compare(rows, truth, alignment), score_trajectory(rows, truth, alignment)
+        poses, points = comparison.T_truth_world @ poses, apply(comparison.T_truth_world, points)
+        true_path = thinned(comparison.truth[:, :3, 3], MAX_PATH_POINTS)
+    R = _upright(-poses[:, :3, 1].sum(0) if len(poses) else np.array([0, -1, 0]))
+    return Outcome(summary, moments, rows, comparison, score, poses[:, :3, 3] @ R.T, true_path @ R.T, points @ R.T)
+
+
+def trajectory_file(source: Path) -> Path | None:
+    """The TUM file that is, or is in, `source`. A run that never started has an empty one, which does not count."""
+    if not source.is_dir():
+        return source
+    path = source / results.TRAJECTORY
+    return path if path.exists() and path.stat().st_size else None
+
+
+def thinned(values: Array, most: int) -> Array:
+    """At most so many rows, evenly spread, with the first and the last."""
+    return values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)]
+
+
+def _upright(up: Array) -> Array:
+    """The swap of axes that brings the one nearest to `up` to z. Worlds differ: some have z up, some y down."""
+    axis = int(np.abs(up).argmax())
+    z, x = np.copysign(np.eye(3)[axis], up[axis]), np.eye(3)[int(axis == 0)]
+    return np.array([x, np.cross(z, x), z])
+
+
+def colours(shares: Array) -> Array:
+    """Values from 0 to 1 as blue through green to red, with one more axis for the colour."""
+    table = cv2.applyColorMap(np.linspace(24, 240, 256).astype(np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3)
+    return table[(255 * shares.clip(0, 1)).astype(int)]
+
+
+def surface_image(surface: Array) -> Array:
+    """A time surface in colour: ON events orange, OFF events blue."""
+    strength = np.abs(surface[..., None] / 127).clip(max=1)
+    return (strength * np.where(surface[..., None] > 0, ON, OFF) + (1 - strength) * DARK).astype(np.uint8)
+
+
+def depth_image(depth: Array) -> tuple[Array, str]:
+    """Depth in colour, and the key to it."""
+    known = depth > 0
+    image = np.full((*depth.shape, 3), DARK, np.uint8)
+    if not known.any():
+        return image, "no depth"
+    near, far = np.percentile(depth[known], (2, 98))
+    image[known] = colours(np.log(far / depth[known]) / max(np.log(far / near), 0.1))
+    return image, f"red {near:.1f} m, blue {far:.1f} m"

@@ -1,0 +1,87 @@
+"""One picture of a run: the path over the map from above, a time surface and a depth image."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.evaluation.outcome import DARK, Outcome, colours, depth_image, load_outcome, surface_image
+from esvo_py.io.results import replacing
+
+HEIGHT, PLAN_WIDTH, SIDE_WIDTH, GAP = 720, 860, 476, 4
+WHITE, GREY, ORANGE = (245, 245, 245), (150, 140, 135), (40, 140, 255)
+
+
+def write_picture(folder: Path, truth: Array | None, path: Path) -> None:
+    """A PNG of the results in `folder`, against the TUM rows `truth`."""
+    outcome = load_outcome(folder, truth)
+    picture = _plan(outcome)
+    title = "Map and path from above"
+    if score := outcome.score:
+        title += f": {100 * score.ate_m:.1f} cm of error over {score.path_m:.1f} m"
+    _caption(picture, title)
+    if outcome.moments:
+        _, surface, depth = max(outcome.moments, key=lambda moment: np.count_nonzero(moment[2] > 0))
+        coloured, key = depth_image(depth)
+        side = np.vstack([_panel(surface_image(surface), "Time surface"), _panel(coloured, f"Depth: {key}")])
+        picture = np.hstack([picture, side])
+    with replacing(path) as file:
+        file.write(cv2.imencode(".png", picture, (cv2.IMWRITE_PNG_COMPRESSION, 6))[1].tobytes())
+
+
+def _plan(outcome: Outcome) -> Array:
+    image: Array = np.full((HEIGHT, PLAN_WIDTH, 3), DARK, np.uint8)
+    points = outcome.points[np.argsort(outcome.points[:, 2])]  # the highest are drawn last
+    bulk = np.percentile(points, (1, 99), axis=0) if len(points) else points
+    shown = np.vstack([outcome.path, outcome.true_path, bulk])[:, :2]
+    if not len(shown):
+        return image
+    scale = 0.84 * np.min((PLAN_WIDTH, HEIGHT) / np.maximum(np.ptp(shown, axis=0), 0.1))
+    centre = (shown.min(0) + shown.max(0)) / 2
+
+    def pixels(positions: Array) -> Array:
+        """In sixteenths, as OpenCV's drawing takes them with a shift of 4."""
+        exact = (positions[:, :2] - centre) * (scale, -scale) + (PLAN_WIDTH / 2, HEIGHT / 2)
+        return np.rint(16 * exact.clip(-1e4, 1e4)).astype(np.int32)
+
+    if len(points):
+        dots = np.zeros_like(image)
+        u, v = pixels(points).T // 16
+        inside = (u >= 0) & (u < PLAN_WIDTH) & (v >= 0) & (v < HEIGHT)
+        dots[v[inside], u[inside]] = colours(0.7 * np.interp(points[inside, 2], bulk[:, 2], (0, 1)))
+        image = cv2.add(image, cv2.addWeighted(dots, 0.6, cv2.GaussianBlur(dots, (0, 0), 0.9), 0.9, 0))
+
+    lines = ("truth", outcome.true_path, WHITE, 6), ("estimate", outcome.path, ORANGE, 2)
+    for row, (name, positions, colour, width) in enumerate(lines):
+        if len(positions):
+            cv2.polylines(image, [pixels(positions)], False, colour, width, cv2.LINE_AA, 4)
+            y = HEIGHT - 50 + 26 * row
+            cv2.line(image, (18, y), (48, y), colour, width, cv2.LINE_AA)
+            _text(image, name, (60, y + 6))
+    metres = 10 ** np.floor(np.log10(250 / scale))
+    left = PLAN_WIDTH - 20 - round(metres * scale)
+    cv2.line(image, (left, HEIGHT - 20), (PLAN_WIDTH - 20, HEIGHT - 20), GREY, 2)
+    _text(image, f"{metres:g} m", (min(left, PLAN_WIDTH - 80), HEIGHT - 30))
+    return image
+
+
+def _panel(image: Array, caption: str) -> Array:
+    """The image fitted into half of the side column."""
+    panel = np.full((HEIGHT // 2, SIDE_WIDTH + GAP, 3), DARK, np.uint8)
+    zoom = min(SIDE_WIDTH / image.shape[1], len(panel) / image.shape[0])
+    width, height = int(zoom * image.shape[1]), int(zoom * image.shape[0])
+    left, top = GAP + (SIDE_WIDTH - width) // 2, (len(panel) - height) // 2
+    panel[top : top + height, left : left + width] = cv2.resize(image, (width, height), interpolation=cv2.INTER_CUBIC)
+    _caption(panel, caption)
+    panel[:, :GAP] = 0
+    return panel
+
+
+def _caption(image: Array, text: str) -> None:
+    image[:36] = image[:36] // 4
+    _text(image, text, (16, 24))
+
+
+def _text(image: Array, text: str, place: tuple[int, int]) -> None:
+    cv2.putText(image, text, place, cv2.FONT_HERSHEY_SIMPLEX, 0.6, WHITE, 1, cv2.LINE_AA)
