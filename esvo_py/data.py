@@ -61,6 +61,11 @@ class Slice:
     imu: Array  # the IMU samples that have arrived since the last slice, on the cameras' clock
     structure: float  # the share of events that have neighbours: near 0 for pure noise, above 0.5 for moving edges
 
+    @property
+    def has_edges(self) -> bool:
+        """Whether something is moving, as opposed to silence or noise."""
+        return self.structure > 0.15 and len(self.left) + len(self.right) > 20
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -101,6 +106,7 @@ class EdgeMap:
     T_odom_rect: Array
     T_world_odom: Array
     misalignment: Array  # how the right camera differs from its calibration; see `esvo_py.edges`
+    epoch: int  # of the motions that it was built from; 0 if the mapper has had none
     provisional: bool  # made from one stereo pair without poses, for the tracker to start on
 
 

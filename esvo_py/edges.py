@@ -39,6 +39,7 @@ def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float) ->
 
     The terms are cx, fx, yaw, pitch, roll, cy and fy, in pixels, and the delay.
     """
+    nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
     return nx, nx * x, (nx * x + ny * y) * x, (nx * x + ny * y) * y, ny * x - nx * y, ny, ny * y, -1e-3 * flow
 
 
@@ -56,6 +57,7 @@ def pose_jacobian(x: float, y: float, rho: float, nx: float, ny: float, offset: 
 
     (x, y) and `rho` are as seen by a camera that sits `offset` metres along the rig's x axis.
     """
+    nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
     nz = -(nx * x + ny * y)
     x += offset * rho
     return -nx * rho, -ny * rho, -nz * rho, ny - nz * y, nz * x - nx, nx * y - ny * x

@@ -76,6 +76,11 @@ def moved(T: Array, step: Array) -> Array:
     return T @ transform(rotation(step[3:]), step[:3])
 
 
+def rigid(T: Array) -> Array:
+    """`T` without the rounding errors that would otherwise grow when it is fed back."""
+    return transform(from_quaternion(quaternion(T[:3, :3])), T[:3, 3])
+
+
 def apply(T: Array, points: Array) -> Array:
     """Transforms points of shape (n, 3)."""
     return points @ T[:3, :3].T + T[:3, 3]

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from esvo_py.data import EVENT, LEFT, RIGHT, Chunk, Finding, Frame, Motion
+from esvo_py.data import EVENT, IMU, LEFT, RIGHT, Chunk, Finding, Frame, Motion
 from esvo_py.mapping.stage import Mapper
 from esvo_py.poses import GivenPoses
 from esvo_py.rig import Camera, Rig
@@ -87,5 +87,5 @@ def compile_kernels(settings: Settings | None = None, poses: str = "tracked") ->
             events = np.zeros(len(x), EVENT)
             events["t"], events["x"], events["y"], events["p"] = k * 10_000 + 5000, x, y, change[y, x] > 0
             streams.append(events)
-        for _ in pipeline.process(Chunk(streams[0], streams[1], np.empty(0), (k + 1) * 10_000)):
+        for _ in pipeline.process(Chunk(streams[0], streams[1], np.empty(0, IMU), (k + 1) * 10_000)):
             pipeline.mapper.depth()

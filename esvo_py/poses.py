@@ -5,9 +5,14 @@ from bisect import bisect_left
 import numpy as np
 
 from esvo_py.data import SLICE_US, Array, Frame, Motion, State
-from esvo_py.geometry import from_quaternion, inverse, moved, rotation_vector, transform
+from esvo_py.geometry import R_BODY_OPTICAL, from_quaternion, inverse, moved, rotation_vector, transform
 
 LONGEST_GAP_US = 500_000  # poses further apart are not interpolated
+
+
+def standing(t_us: int) -> Motion:
+    """A still rig at the origin, looking along x."""
+    return _given(t_us, transform(R_BODY_OPTICAL), np.zeros(6))
 
 
 class GivenPoses:
@@ -38,12 +43,11 @@ class GivenPoses:
 
     def motions(self, frame: Frame) -> list[Motion]:
         """The motions of those of the frame's slices that the poses cover. Earlier poses are forgotten."""
-        motions, certain = [], np.zeros((6, 6))
+        motions = []
         for piece in frame.slices:
             before, now = self._at(piece.t_us - SLICE_US), self._at(piece.t_us)
             if before is not None and now is not None:
-                twist = -_step(now, before) / (SLICE_US * 1e-6)
-                motions.append(Motion(piece.t_us, State.TRACKING, now, np.eye(4), twist, certain, certain))
+                motions.append(_given(piece.t_us, now, -_step(now, before) / (SLICE_US * 1e-6)))
         if (stale := bisect_left(self._times, frame.t_us) - 1) > len(self._times) // 2:
             del self._times[:stale], self._poses[:stale]
         return motions
@@ -54,6 +58,10 @@ class GivenPoses:
             return None
         share = (t_us - self._times[k - 1]) / (self._times[k] - self._times[k - 1])
         return moved(self._poses[k - 1], share * _step(self._poses[k - 1], self._poses[k]))
+
+
+def _given(t_us: int, T_world_left: Array, twist: Array) -> Motion:
+    return Motion(t_us, State.TRACKING, T_world_left, np.eye(4), twist, np.zeros((6, 6)), np.zeros((6, 6)))
 
 
 def _step(T_from: Array, T_to: Array) -> Array:

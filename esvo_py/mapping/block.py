@@ -7,11 +7,11 @@ from esvo_py.data import FRAME_US, SLICE_US, Array, Frame
 from esvo_py.geometry import inverse, moved
 from esvo_py.mapping import births, points
 from esvo_py.mapping.cloud import Cloud
+from esvo_py.mapping.methods import Poses
+from esvo_py.mapping.recovery import relocate
 from esvo_py.mapping.window import Window
 from esvo_py.rig import Rectified
 from esvo_py.settings import Settings
-
-Poses = dict[int, tuple[Array, Array]]  # by the end of a slice: T_world_rect, and the twist in the rectified frame
 
 GATE_PX = 1.5
 FLOW_DOUBT = 0.1  # of the typical flow
@@ -27,14 +27,14 @@ TRUSTED_SIGMA = 0.03  # of the depth
 class BlockMapper:
     """Holds the points. Between keyframes it sums how each point's events miss it; a keyframe turns that to account."""
 
-    def __init__(self, rectified: Rectified, settings: Settings, poses_fixed: bool) -> None:
+    def __init__(self, rectified: Rectified, settings: Settings, cloud: Cloud, poses_fixed: bool) -> None:
         self._rectified, self._budget, self._poses_fixed = rectified, settings.edge_points, poses_fixed
         capacity = 3 * settings.edge_points
         self._points = np.zeros(capacity, points.POINT)
         self._sums = np.zeros((2, capacity, 8), np.float32)
         self._since_keyframe: list[tuple[Array, Array]] = []
         self._travel_px, self._spacing_px = 0.0, LEAST_SPACING_PX
-        self._cloud = Cloud(settings.map_points, rectified.baseline_m / 10)
+        self._cloud = cloud
         self.window = Window(capacity, rectified)
         self._look_from(np.eye(4))
 
@@ -46,11 +46,21 @@ class BlockMapper:
         self._add_points(frame, correction @ T_world_rect, twist, round(BIRTHS_SHARE * self._budget))
         return correction
 
-    def provisional_edges(self, frame: Frame) -> Array:
-        """Edges from this frame alone, for a tracker that has no map yet. The map is not changed."""
+    def provisional_edges(self, frame: Frame, twist: Array) -> Array:
+        """Edges from this frame alone, for a tracker that has no map. The map is not changed."""
         found = births.find_edges(frame.left, np.empty((0, 8), np.float32), LEAST_SPACING_PX, self._budget // 3)
-        born = births.triangulate(frame, found, np.eye(4), np.zeros(6), self.window.misalignment, self._rectified)
+        born = births.triangulate(frame, found, np.eye(4), twist, self.window.misalignment, self._rectified)
         return points.view(born, np.eye(4), self._rectified.pinhole)[1]
+
+    def recover(self, frame: Frame, T_world_rect: Array, twist: Array) -> Array | None:
+        """After a loss, the correction that puts a guessed pose back into the map, or None if nothing fits."""
+        self._sums[:], self._since_keyframe, self._travel_px = 0, [], 0.0
+        fresh = self.provisional_edges(frame, twist)
+        for T_guess in (T_world_rect, self.T_world_rect):
+            T_guess_rect = relocate(self.trusted_edges(T_guess), fresh, self._rectified.pinhole)
+            if T_guess_rect is not None:
+                return T_guess @ T_guess_rect @ inverse(T_world_rect)
+        return None
 
     def start_afresh(self) -> None:
         """Moves every point to the global cloud, because new poses no longer line up with them."""
@@ -68,10 +78,6 @@ class BlockMapper:
         """The trusted points that are still being refined, in the world."""
         slots = np.flatnonzero(self._points["health"] > 0)
         return points.positions(self._points[slots[self._trusted(slots)]])
-
-    def global_points(self) -> Array:
-        """Those, and every trusted point before them, thinned to a bounded number."""
-        return self._cloud.including(self.local_points())
 
     def _look_from(self, T_world_rect: Array) -> None:
         self.T_world_rect = T_world_rect
@@ -130,14 +136,15 @@ class BlockMapper:
         """Credits the points that both cameras confirm, and drops the wrong, the hidden and the forgotten."""
         visible = seen[..., e.RHO] >= 0
         travel_px = np.abs(seen[..., e.NX] * seen[..., e.FLOW_U] + seen[..., e.NY] * seen[..., e.FLOW_V]) * span_s
-        expected = travel_px * np.median(counts[counts > 0] / (travel_px[counts > 0] + 0.1))
+        rates = [np.median(n[n > 0] / (px[n > 0] + 0.1)) if n.any() else 0 for n, px in zip(counts, travel_px)]
+        expected = travel_px * np.array(rates)[:, None]
         fits = errors < FITS_PX
         confirmed = fits[0] & (fits[1] | ~visible[1])
         doubted = (visible & ~fits & (expected > EXPECTED_EVENTS)).any(0)
         health, times = self._points["health"], self._points["confirmed"]
         times[slots] += confirmed
         untried = (times[slots] == 0) & ~doubted
-        health[slots] = np.minimum(health[slots] + confirmed - 2 * doubted - 0 * untried, BEST_HEALTH)
+        health[slots] = np.minimum(health[slots] + confirmed - 2 * doubted, BEST_HEALTH)
 
         gone = self.window.sighting_counts == 0
         gone &= health > 0

@@ -6,14 +6,17 @@ import numpy as np
 
 from esvo_py import edges as e
 from esvo_py.data import Array, DepthImage, EdgeMap, Finding, Frame, Motion, State
-from esvo_py.geometry import R_BODY_OPTICAL, rotate_twist, transform
+from esvo_py.geometry import R_BODY_OPTICAL, apply, rigid, rotate_twist, transform
+from esvo_py.mapping import methods
 from esvo_py.mapping.alignment import survey
 from esvo_py.mapping.block import BlockMapper
+from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.drawing import draw_edges
+from esvo_py.poses import standing
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
-LEAST_STRUCTURE = 0.15  # a frame with less is only noise
+POINTS_PER_IMAGE = 5000
 MISALIGNED_PX = 0.5
 LEAST_DISPARITY_PX = 1.5
 
@@ -23,61 +26,68 @@ class Mapper:
 
     def __init__(self, rig: Rig, settings: Settings, poses: str = "tracked") -> None:
         self._rectified, self._poses = rig.rectified, poses
-        self._block = BlockMapper(rig.rectified, settings, poses_fixed=poses != "tracked")
+        self._cloud = Cloud(settings.map_points, rig.baseline_m / 10)
+        self._block = BlockMapper(rig.rectified, settings, self._cloud, poses_fixed=poses != "tracked")
+        self._method = methods.create(settings.mapper, rig.rectified, still=poses == "static")
+        self._image: DepthImage | None = None
+        self._image_points = np.empty((0, 3), np.float32)
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
         self._T_world_odom = np.eye(4)
-        self._epoch: int | None = None
+        self._epoch = self._gaps = 0
         self._frame: Frame | None = None
         self._surveyed = self._swapped = False
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
-        self._frame = None
-        has_structure = frame.slices[-1].structure > LEAST_STRUCTURE
-        if not self._surveyed and has_structure and (result := survey(frame)):
-            shift, self._swapped = result
-            self._surveyed = not self._swapped
-            self._block.window.misalignment[e.ROW_SHIFT] = shift if abs(shift) > MISALIGNED_PX else 0
-        if not self._surveyed:
+        self._frame, self._image = None, None
+        has_edges = any(piece.has_edges for piece in frame.slices[-2:])
+        if not self._surveyed and has_edges:
+            self._survey(frame)
+        if self._swapped or (self._poses == "tracked" and not self._surveyed):
             return None
+        if self._poses == "static":
+            motions = [standing(piece.t_us) for piece in frame.slices]
 
         last = motions[-1] if motions and motions[-1].t_us == frame.t_us else None
         if last and last.state != State.WAITING:
-            self._follow(last)
+            self._follow(frame, last)
         if last is None or last.state in (State.WAITING, State.LOST):
-            return self._edge_map(frame, self._block.provisional_edges(frame), True) if has_structure else None
-
-        self._frame = frame
-        if last.state == State.HOLDING or not has_structure:
+            if has_edges and self._poses == "tracked":
+                return self._edge_map(frame, self._block.provisional_edges(frame, np.zeros(6)), True)
             return None
-        T_left_rect, R_rect = self._rectified.T_left_rect, self._rectified.R_rect[0]
-        poses = {
-            motion.t_us: (self._T_world_odom @ motion.T_odom_left @ T_left_rect, rotate_twist(R_rect, motion.twist))
-            for motion in motions
-            if motion.state == State.TRACKING and motion.epoch == last.epoch
-        }
-        self._T_world_odom = self._block.step(frame, poses) @ self._T_world_odom
+        self._frame = frame
+        if last.state == State.HOLDING:
+            return None
+
+        motions = [motion for motion in motions if motion.state == State.TRACKING and motion.epoch == last.epoch]
+        if self._method is None or self._poses == "tracked":
+            correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
+            self._T_world_odom = rigid(correction @ self._T_world_odom)
+        if self._method:
+            self._image = self._method.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
+            if self._image and self._poses != "tracked":
+                self._keep_points(self._image)
         return self._edge_map(frame, self._block.edges, False)
 
     def depth(self) -> DepthImage | None:
-        """The depth at the last frame, or None if its pose is unknown."""
-        if self._frame is None:
-            return None
+        """The depth at the last frame, or None if its pose is unknown or the method made no image of it."""
+        if self._method or self._frame is None:
+            return self._image
         edges = self._block.trusted_edges(self._T_world_odom @ self._T_odom_rect)
         return DepthImage(self._frame.t_us, draw_edges(edges, self._rectified.pinhole))
 
     def local_points(self) -> Array:
         """The points that are still being refined: (n, 3) float32, in the world."""
-        return self._block.local_points()
+        return np.concatenate([self._block.local_points(), self._image_points])
 
     def global_points(self) -> Array:
         """The whole map, of bounded size: (n, 3) float32, in the world."""
-        return self._block.global_points()
+        return self._cloud.including(self.local_points())
 
     @property
     def misalignment_px(self) -> float:
         """How far below the left image's rows the right image's lie, at the centre. It is corrected for."""
-        return float(self._block.window.misalignment[e.ROW_SHIFT] + self._block.window.misalignment[3] * 0)
+        return float(self._block.window.misalignment[e.ROW_SHIFT])
 
     @property
     def findings(self) -> list[Finding]:
@@ -85,6 +95,11 @@ class Mapper:
         if self._swapped:
             return [Finding("swapped", "left and right are swapped: exchange the two event streams, or their topics")]
         found = []
+        if self._gaps:
+            message = f"the old map was not found again after {self._gaps} loss(es) of tracking; the path goes on from"
+            found.append(
+                Finding("not_recovered", f"{message} the predicted pose, so it may be off by the way moved blind")
+            )
         if abs(self.misalignment_px) > MISALIGNED_PX:
             message = f"the right image lies {self.misalignment_px:+.1f} px off the left one's rows; calibrate again"
             found.append(Finding("misaligned", message))
@@ -97,12 +112,41 @@ class Mapper:
                 found.append(Finding("short_baseline", message))
         return found
 
-    def _follow(self, motion: Motion) -> None:
-        if motion.epoch != self._epoch:
-            self._epoch, self._T_world_odom = motion.epoch, motion.T_world_odom
-            self._block.start_afresh()
+    def _survey(self, frame: Frame) -> None:
+        if result := survey(frame):
+            shift, self._swapped = result
+            self._surveyed = not self._swapped
+            self._block.window.misalignment[e.ROW_SHIFT] = shift if abs(shift) > MISALIGNED_PX else 0
+
+    def _follow(self, frame: Frame, motion: Motion) -> None:
+        """Notes the pose. If tracking has started afresh, ties it to the old map, or else begins a new one."""
         self._T_odom_rect = motion.T_odom_left @ self._rectified.T_left_rect
+        if not self._epoch:
+            self._epoch, self._T_world_odom = motion.epoch, motion.T_world_odom
+        elif motion.epoch != self._epoch and motion.state == State.TRACKING:
+            self._epoch = motion.epoch
+            correction = self._block.recover(frame, *self._pose(motion))
+            if correction is None:
+                self._block.start_afresh()
+                self._gaps += 1
+            else:
+                self._T_world_odom = rigid(correction @ self._T_world_odom)
+
+    def _keep_points(self, image: DepthImage) -> None:
+        """Without the block mapper, the clouds are made of measured pixels. A still rig keeps nothing old."""
+        if self._poses != "static":
+            self._cloud.add(self._image_points)
+        v, u = np.nonzero(image.depth > 0 if image.confidence is None else image.confidence > 0)
+        v, u = (index[:: len(index) // POINTS_PER_IMAGE + 1] for index in (v, u))
+        in_camera = (
+            np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(self._rectified.K).T * image.depth[v, u, None]
+        )
+        self._image_points = apply(self._T_world_odom @ self._T_odom_rect, in_camera).astype(np.float32)
+
+    def _pose(self, motion: Motion) -> tuple[Array, Array]:
+        T_world_rect = self._T_world_odom @ motion.T_odom_left @ self._rectified.T_left_rect
+        return T_world_rect, rotate_twist(self._rectified.R_rect[0], motion.twist)
 
     def _edge_map(self, frame: Frame, edges: Array, provisional: bool) -> EdgeMap:
         misalignment = self._block.window.misalignment
-        return EdgeMap(frame.t_us, edges, self._T_odom_rect, self._T_world_odom, misalignment, provisional)
+        return EdgeMap(frame.t_us, edges, self._T_odom_rect, self._T_world_odom, misalignment, self._epoch, provisional)

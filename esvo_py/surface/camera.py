@@ -26,7 +26,7 @@ class CameraSurface:
             *camera.from_rectified(rectified.R_rect[side], rectified.K, rectified.size), cv2.CV_16SC2
         )
         self._state = np.zeros((height, width, 2), np.int32)
-        self._image = np.empty((height, width), np.uint8)
+        self._image = np.full((height, width), 128, np.uint8)
         self._probes = 2 * np.sort(np.random.default_rng(0).integers(width * height, size=PROBES))
         self._origin_us = self._hot_check_us = -(2**62)
         self.waiting: list[Array] = []

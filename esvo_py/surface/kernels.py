@@ -123,14 +123,30 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
 
 @kernel
 def render(state: Array, now_us: int, decay_us: float, image: Array) -> None:
-    """Fills a uint8 image with 128 plus the signed surface. (1 - x/4)^4 stands in for exp(-x), and vectorises."""
-    words, pixels = state.reshape(-1), image.reshape(-1)
-    rate, now = np.float32(0.25 / decay_us), np.int32(now_us)
-    for k in range(len(pixels)):
-        latest = words[2 * k]
-        fade = max(np.float32(1) - np.float32(np.int32(now - (latest >> FLAG_BITS))) * rate, np.float32(0))
-        gain = np.float32(127) if latest & 7 == ON else np.float32(-127) if latest & 7 == 0 else np.float32(0)
-        pixels[k] = np.int32(np.float32(128.5) + gain * (fade * fade) * (fade * fade))
+    """Fills a uint8 image with 128 plus the signed surface, inside a border of one pixel.
+
+    No pixel is brighter than half the sum of its neighbours of the same polarity, which removes lone noise.
+    (1 - x/4)^4 stands in for exp(-x), and vectorises.
+    """
+    height, width = image.shape
+    on, off = np.zeros((3, width), np.int16), np.zeros((3, width), np.int16)  # the last three rows
+    on_sums, off_sums = np.zeros(width, np.int16), np.zeros(width, np.int16)
+    rate, now, zero = np.float32(0.25 / decay_us), np.int32(now_us), np.float32(0)
+    for y in range(height):
+        words, new, middle = state[y].reshape(-1), y % 3, (y + 2) % 3
+        for x in range(width):
+            latest = words[2 * x]
+            fade = max(np.float32(1) - np.float32(np.int32(now - (latest >> FLAG_BITS))) * rate, zero)
+            value = np.int16(np.float32(127) * (fade * fade) * (fade * fade))
+            on[new, x], off[new, x] = value if latest & 7 == ON else 0, value if latest & 7 == 0 else 0
+        if y >= 2:
+            for x in range(width):
+                on_sums[x], off_sums[x] = on[0, x] + on[1, x] + on[2, x], off[0, x] + off[1, x] + off[2, x]
+            for x in range(width - 2):
+                a, b = on[middle, x + 1], off[middle, x + 1]
+                a = min(a, np.int16(np.int16(on_sums[x] + on_sums[x + 1] + on_sums[x + 2] - a) >> 1))
+                b = min(b, np.int16(np.int16(off_sums[x] + off_sums[x + 1] + off_sums[x + 2] - b) >> 1))
+                image[y - 1, x + 1] = 128 + a - b
 
 
 @kernel

@@ -13,6 +13,7 @@ from esvo_py.surface.kernels import count_before
 DECAY_US = (2_000, 300_000)
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
 FLICKER_SHARE = 0.1
+TRAIL = 1.5
 
 
 class TimeSurfaces:
@@ -99,6 +100,7 @@ class TimeSurfaces:
         return Slice(t_us, left, right, imu, float(good / max(good + lone, 1)))
 
     def _frame(self, t_us: int) -> Frame:
-        left, right = (camera.render(t_us, self._decay_us) for camera in self._cameras)
+        decay_us = TRAIL * self._decay_us
+        left, right = (camera.render(t_us, decay_us) for camera in self._cameras)
         slices = tuple(piece for piece in self._slices if piece.t_us > t_us - FRAME_US)
-        return Frame(t_us, left, right, self._decay_us * 1e-6, slices)
+        return Frame(t_us, left, right, decay_us * 1e-6, slices)

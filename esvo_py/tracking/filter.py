@@ -3,6 +3,8 @@
 Accelerations are part of the state, so the IMU is one more measurement and the filter runs the same without it.
 """
 
+from copy import copy
+
 import numpy as np
 
 from esvo_py.data import Array
@@ -20,14 +22,16 @@ LEAST_JERK = np.repeat([0.3, 0.3], 3) ** 2  # spectral densities, in (m/s³)² s
 MOST_JERK = np.repeat([100.0, 300.0], 3) ** 2
 JERK_MEMORY_S = 0.2
 JERK_GAIN = 2.0
+BRAKING_S = 0.4
+REST_SIGMA = 0.02
 IMU_DRIFT = np.repeat([1e-4, 2e-3, 2e-3], 3) ** 2
 
 
 class MotionFilter:
     """Jerk is white noise whose strength follows how much the accelerations have had to be corrected lately."""
 
-    def __init__(self, T_odom_rect: Array, speed_sigma: float) -> None:
-        self.R = T_odom_rect[:3, :3]
+    def __init__(self, T_odom_rect: Array, t_us: int, speed_sigma: float) -> None:
+        self.R, self.t_us = T_odom_rect[:3, :3], t_us
         self.x = np.zeros(SIZE)  # the ANGLE part stays zero; R holds the attitude
         self.x[POSITION] = T_odom_rect[:3, 3]
         self.P = np.diag(START_SIGMA**2)
@@ -45,8 +49,18 @@ class MotionFilter:
         """Linear and angular velocity in the camera's frame."""
         return np.concatenate([self.x[VELOCITY] @ self.R, self.x[RATE]])
 
-    def predict(self, dt: float) -> None:
-        """Moves the state on by `dt` seconds at constant accelerations."""
+    def __copy__(self) -> "MotionFilter":
+        twin = object.__new__(MotionFilter)
+        twin.__dict__ = {name: copy(value) for name, value in vars(self).items()}
+        return twin
+
+    def twist_covariance(self, ahead_s: float) -> Array:
+        """Of the linear velocity in odom and the angular one in the camera's frame, a moment after `t_us`."""
+        return self.P[TWIST, TWIST] + ahead_s**2 * self.P[ACCELERATIONS, ACCELERATIONS]
+
+    def predict(self, t_us: int) -> None:
+        """Moves the state on at constant accelerations."""
+        dt, self.t_us = (t_us - self.t_us) * 1e-6, t_us
         strength = (self._corrected**2).reshape(2, 3).mean(1).repeat(3) * JERK_GAIN
         self._jerk += (strength - self._jerk * min(dt, JERK_MEMORY_S)) / JERK_MEMORY_S
         self._jerk, self._corrected = np.minimum(self._jerk, MOST_JERK), np.zeros(6)
@@ -60,6 +74,20 @@ class MotionFilter:
         turn = self._absorb_angle()
         F[ANGLE, ANGLE] = turn.T
         self.P = F @ self.P @ F.T + Q
+
+    def brake(self, t_us: int) -> None:
+        """Moves the state on while its velocity dies away, so that a blind prediction cannot run off."""
+        fading = np.exp((self.t_us - t_us) * 1e-6 / BRAKING_S)
+        self.forget(ACCELERATIONS)
+        self.P[TWIST, TWIST] += np.diag(self.x[TWIST] ** 2 * (1 - fading**2))
+        self.x[TWIST] *= fading
+        self.predict(t_us)
+
+    def rest(self, t_us: int) -> None:
+        """Stands still until `t_us`, ready to move off."""
+        self.forget(slice(TWIST.start, ACCELERATIONS.stop))
+        self.P[TWIST, TWIST] = REST_SIGMA**2 * np.eye(6)
+        self.t_us = t_us
 
     def update(self, H: Array, innovation: Array, noise: Array) -> None:
         """A measurement with Jacobian `H` and covariance `noise`."""

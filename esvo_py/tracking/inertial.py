@@ -15,6 +15,7 @@ NOISE_MEMORY = 0.02
 GATE = 40.0  # on the squared normalised innovation of six values
 MOST_REFUSED = 0.3
 LARGEST_BIAS = 0.15, 1.5
+TURNING = 0.15
 SILENT_US = 200_000
 
 
@@ -42,8 +43,18 @@ class Inertial:
         force = self._R @ samples["accel"].mean(0)
         return force if abs(np.linalg.norm(force) - G) < 0.3 * G else None
 
-    def update(self, motion: MotionFilter, samples: Array, t_us: int, seeing: bool) -> None:
-        """`motion` is at `t_us`; `seeing` says that the cameras are keeping it right."""
+    def turning(self, motion: MotionFilter, samples: Array) -> bool:
+        """Whether a trusted gyroscope says, in every sample, that the rig is not at rest."""
+        rates = samples["gyro"] @ self._R.T - motion.x[f.GYRO_BIAS]
+        return self.in_use and len(rates) > 1 and bool((np.linalg.norm(rates, axis=1) > TURNING).all())
+
+    def restart(self) -> None:
+        """Goes back on trial, for a new filter that knows neither biases nor gravity."""
+        self.in_use, self._trial = False, []
+
+    def update(self, motion: MotionFilter, samples: Array, seeing: bool) -> None:
+        """Takes one slice's samples. `seeing` says that the cameras are keeping the filter right."""
+        t_us = motion.t_us
         if not len(samples):
             if self.in_use and t_us - self._last_us > SILENT_US:
                 self._set_aside("imu_stopped", "the IMU has stopped; check its driver and its cable")

@@ -1,5 +1,6 @@
 """Corrects the filter's pose and velocity together by aligning a slice's events with the map's edges."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from esvo_py import edges as e
 from esvo_py.data import Array, EdgeMap
 from esvo_py.geometry import inverse
 from esvo_py.jit import kernel
-from esvo_py.tracking.filter import POSITION, VELOCITY, MotionFilter
+from esvo_py.tracking.filter import POSITION, RATE, VELOCITY, MotionFilter
 
 DEGREES_OF_FREEDOM = 4.0
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
@@ -36,9 +37,10 @@ def measurements(edges: Array, seen: Array, sums: Array, side: int, pinhole: Arr
     focal, offset = pinhole[0], side * pinhole[3]
     rows, n = np.empty((len(edges), 14)), 0
     for i in range(len(edges)):
-        if count := sums[i, e.COUNT]:
+        count = sums[i, e.COUNT]
+        if count > 0:
             x, y = (seen[i, e.U] - pinhole[1]) / focal, (seen[i, e.V] - pinhole[2]) / focal
-            by_pose = e.pose_jacobian(x, y, seen[i, e.RHO], seen[i, e.NX], seen[i, e.NY], offset)
+            by_pose = e.pose_jacobian(x, y, np.float64(seen[i, e.RHO]), seen[i, e.NX], seen[i, e.NY], offset)
             for k in range(6):
                 rows[n, k], rows[n, 6 + k] = focal * by_pose[k], focal * by_pose[k] * sums[i, e.SUM_T] / count
             by_rho = focal * offset * seen[i, e.NX]
@@ -48,6 +50,12 @@ def measurements(edges: Array, seen: Array, sums: Array, side: int, pinhole: Arr
     return rows[:n]
 
 
+def flow(motion: MotionFilter, edge_map: EdgeMap) -> float:
+    """How fast a typical edge moves, in focal lengths a second."""
+    velocity, rate = motion.x[VELOCITY], motion.x[RATE]
+    return math.hypot(*velocity * edge_map.edges[:, e.RHO].mean(), *rate)
+
+
 def doubt_px(motion: MotionFilter, edge_map: EdgeMap, pinhole: Array) -> tuple[float, float]:
     """How unsure the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
     rho = edge_map.edges[:, e.RHO].mean()
@@ -55,7 +63,7 @@ def doubt_px(motion: MotionFilter, edge_map: EdgeMap, pinhole: Array) -> tuple[f
     return pinhole[0] * np.sqrt(position * rho**2 + angle), pinhole[0] * np.sqrt(velocity * rho**2 + rate)
 
 
-def pair(motion: MotionFilter, edge_map: EdgeMap, events: tuple[Array, Array], at_s: float, pinhole: Array) -> Pairing:
+def pair(motion: MotionFilter, edge_map: EdgeMap, events: list[Array], at_s: float, pinhole: Array) -> Pairing:
     """Pairs both cameras' events with the map, given the filter's state at `at_s` on the events' scale of time."""
     T_rect_map, twist = inverse(motion.T_odom_rect) @ edge_map.T_odom_rect, motion.twist
     position_px, flow = doubt_px(motion, edge_map, pinhole)
@@ -68,7 +76,7 @@ def pair(motion: MotionFilter, edge_map: EdgeMap, events: tuple[Array, Array], a
         rows.append(measurements(edge_map.edges, seen, sums, side, pinhole))
     table, distance = np.concatenate(rows), np.concatenate(distances)
     close, near = np.count_nonzero(distance < CLOSE_PX), np.count_nonzero(distance < 3 * CLOSE_PX)
-    return Pairing(table[:, :12], table[:, 12], table[:, 13], len(distance), close, near - close)
+    return Pairing(table[:, :12], table[:, 12], table[:, 13], len(distance), int(close), int(near - close))
 
 
 def align(motion: MotionFilter, pairing: Pairing) -> None:

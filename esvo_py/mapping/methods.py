@@ -1,0 +1,20 @@
+"""The depth methods that `mapper` chooses from, behind one interface."""
+
+from typing import Protocol
+
+from esvo_py.data import Array, DepthImage, Frame
+from esvo_py.rig import Rectified
+
+Poses = dict[int, tuple[Array, Array]]  # by the end of a slice: T_world_rect, and the twist in the rectified frame
+
+
+class DepthMethod(Protocol):
+    """Makes depth images from frames. Frames, and the poses of all but a frame's last slice, may be missing."""
+
+    def step(self, frame: Frame, poses: Poses) -> DepthImage | None:
+        """The depth at this frame, if one is due."""
+
+
+def create(name: str, rectified: Rectified, still: bool) -> DepthMethod | None:
+    """None stands for the moving rig's block mapper, whose depth images are drawn from the tracker's own map."""
+    return None
