@@ -28,8 +28,9 @@ COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS = range(8)
 MISALIGNMENT_TERMS = 8
 ROW_SHIFT, DELAY = 5, 7  # the terms for a constant vertical offset, in pixels, and for late stamps, in milliseconds
 HALF_LENGTH_PX = 2.5
-EVENT_VARIANCE = 0.4**2  # of one event about its edge, in pixels squared
+EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
 CELL_PX = 8
+DECOYS = 200
 LONGEST_SWEEP_PX = 40.0
 
 
@@ -134,45 +135,60 @@ def index_cells(seen: Array, half_span_s: float, reach: float, pinhole: Array) -
     return starts, members
 
 
-@kernel
-def observe(
-    seen: Array, events: Array, at_s: float, gate_px: float, flow_doubt: float, pinhole: Array, sums: Array
-) -> Array:
-    """Pairs each event with the nearest edge that could have made it, and adds it to that edge's sums.
+@inline
+def nearest(
+    seen: Array, starts: Array, members: Array, pinhole: Array, event: tuple[float, ...], gate_px: float, doubt: float
+) -> tuple[int, float, float]:
+    """The nearest edge that could have made the event (u, v, t, polarity), or -1; and the offsets across and along it.
 
-    `seen` is projected at `at_s`, on the events' own scale of time. An edge that moves towards its dark side makes
-    ON events; the sign of a flow under `flow_doubt` pixels a second is not trusted.
-    Returns each event's distance from its edge, or infinity.
+    An edge that moves towards its dark side makes ON events. The sign of a flow under `doubt` is not trusted.
     """
-    distances = np.full(len(events), np.inf, np.float32)
-    if len(events) == 0:
-        return distances
-    half_span_s = max(at_s - events[0, 2], events[-1, 2] - at_s)
-    starts, members = index_cells(seen, half_span_s, gate_px + 0.3, pinhole)
-    columns = int(pinhole[4]) // CELL_PX + 1
-    for k in range(len(events)):
-        u, v, t, polarity = events[k, 0], events[k, 1], np.float32(events[k, 2] - at_s), events[k, 3]
-        if not (0 <= u < pinhole[4] and 0 <= v < pinhole[5]):
-            continue
-        cell = int(v) // CELL_PX * columns + int(u) // CELL_PX
-        best, least, r, s = -1, np.float32(np.inf), np.float32(0), np.float32(0)
+    u, v, t, polarity = event
+    best, least, r, s = -1, np.float32(np.inf), np.float32(0), np.float32(0)
+    if 0 <= u < pinhole[4] and 0 <= v < pinhole[5]:
+        cell = int(v) // CELL_PX * (int(pinhole[4]) // CELL_PX + 1) + int(u) // CELL_PX
         for m in range(starts[cell], starts[cell + 1]):
             i = np.uint32(members[np.uint32(m)])
             nx, ny, flow_u, flow_v = seen[i, NX], seen[i, NY], seen[i, FLOW_U], seen[i, FLOW_V]
             du, dv = u - seen[i, U] - flow_u * t, v - seen[i, V] - flow_v * t
             across, along = nx * du + ny * dv - polarity * seen[i, LAG], nx * dv - ny * du
             cost = across * across + np.float32(0.25) * along * along
-            possible = polarity * (nx * flow_u + ny * flow_v) < flow_doubt
-            if (cost < least) & (abs(across) < gate_px) & (abs(along) < HALF_LENGTH_PX) & possible:
+            possible = polarity * (nx * flow_u + ny * flow_v) < doubt
+            if (cost < least) & (abs(across) < gate_px) & (abs(along) < np.float32(HALF_LENGTH_PX)) & possible:
                 best, least, r, s = np.int64(i), cost, across, along
-        if best >= 0:
-            distances[k] = abs(r)
-            sums[best, COUNT] += 1
-            sums[best, SUM_R] += r
-            sums[best, SUM_RR] += r * r
-            sums[best, SUM_T] += t
-            sums[best, SUM_POLARITY] += polarity
-            sums[best, SUM_S] += s
-            sums[best, SUM_SS] += s * s
-            sums[best, SUM_RS] += r * s
-    return distances
+    return best, r, s
+
+
+@kernel
+def observe(
+    seen: Array, events: Array, at_s: float, gate_px: float, flow_doubt: float, pinhole: Array, sums: Array
+) -> tuple[int, int]:
+    """Adds each event to the sums of its nearest edge. `seen` is projected at `at_s`, on the events' scale of time.
+
+    Returns how many events found an edge, and how many would by chance, going by some that are moved aside.
+    """
+    if len(events) == 0:
+        return 0, 0
+    starts, members = index_cells(seen, max(at_s - events[0, 2], events[-1, 2] - at_s), gate_px + 0.3, pinhole)
+    gate, doubt, paired, decoys = np.float32(gate_px), np.float32(flow_doubt), 0, 0
+    decoy_every = len(events) // DECOYS + 1
+    for k in range(len(events) + len(events) // decoy_every):
+        source, du, dv = k, np.float32(0), np.float32(0)
+        if k >= len(events):
+            source, du, dv = (k - len(events)) * decoy_every, np.float32(k % 2 * 12 - 6), np.float32((k & 2) * 5 - 5)
+        t, polarity = events[source, 2] - np.float32(at_s), events[source, 3]
+        event = events[source, 0] + du, events[source, 1] + dv, t, polarity
+        i, r, s = nearest(seen, starts, members, pinhole, event, gate, doubt)
+        if i >= 0 and k >= len(events):
+            decoys += decoy_every
+        elif i >= 0:
+            paired += 1
+            sums[i, COUNT] += 1
+            sums[i, SUM_R] += r
+            sums[i, SUM_RR] += r * r
+            sums[i, SUM_T] += t
+            sums[i, SUM_POLARITY] += polarity
+            sums[i, SUM_S] += s
+            sums[i, SUM_SS] += s * s
+            sums[i, SUM_RS] += r * s
+    return paired, decoys

@@ -8,7 +8,7 @@ from esvo_py import edges as e
 from esvo_py.data import Array, Frame
 from esvo_py.jit import inline, kernel
 from esvo_py.mapping import matching
-from esvo_py.mapping.points import new_points
+from esvo_py.mapping.points import USUAL_LAG_PX, new_points
 from esvo_py.rig import Rectified
 
 FRESH = 70  # of 127
@@ -108,7 +108,9 @@ def triangulate(
     # Where the motion is known, it tells the bright side more surely than the trail does.
     moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])
     flow = np.sum(normals * (moving[:, :2] - rays * moving[:, 2:]), axis=1)
-    normals[flow * frame.left[pixels[:, 1], pixels[:, 0]] > 0] *= -1
+    polarity = np.sign(frame.left[pixels[:, 1], pixels[:, 0]])
+    normals[flow * polarity > 0] *= -1
+    rays -= normals * (polarity[:, None] * USUAL_LAG_PX / focal)
 
     # An edge along the baseline is matched only by its surroundings; motion gives it a depth later.
     sigma_px = DISPARITY_SIGMA_PX / np.maximum(np.abs(normals[:, 0]), 0.3)

@@ -26,6 +26,7 @@ STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
 PATIENCE_US = 60_000  # without a lock, before tracking ends
 DEAD_RECKONING_US = 3_000_000
 TRACKED_EVENTS = 2000
+MAP_ERROR, MAP_CREEP = 0.006, 0.002
 DRIFT = 0.003  # of the way moved and turned
 
 
@@ -163,9 +164,11 @@ class Tracker:
         pose_axes, twist_axes = np.eye(6), np.zeros((6, 6))
         pose_axes[3:, 3:], twist_axes[:3, :3], twist_axes[3:, 3:] = motion.R, R_left_rect @ motion.R.T, R_left_rect
         twist = twist_axes @ (motion.x[f.TWIST] + ahead_s * motion.x[f.ACCELERATIONS])
-        self._travelled += np.hypot.reduce(twist.reshape(2, 3), axis=1).repeat(3) * (SLICE_US * 1e-6)
+        speeds = np.hypot.reduce(twist.reshape(2, 3), axis=1).repeat(3)
+        self._travelled += speeds * (SLICE_US * 1e-6)
         pose_covariance = pose_axes @ motion.P[f.POSE, f.POSE] @ pose_axes.T + np.diag((DRIFT * self._travelled) ** 2)
         twist_covariance = twist_axes @ motion.twist_covariance(ahead_s) @ twist_axes.T
+        twist_covariance += np.diag((MAP_ERROR * speeds + MAP_CREEP) ** 2)
         return Motion(
             t_us, self._state, T_odom_left, self._T_world_odom, twist, pose_covariance, twist_covariance, self._epoch
         )

@@ -14,7 +14,6 @@ from esvo_py.tracking.filter import POSITION, RATE, VELOCITY, MotionFilter
 DEGREES_OF_FREEDOM = 4.0
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
-CLOSE_PX = 0.5
 ITERATIONS = 3
 INFLATION = 3.0  # a point's own error repeats from slice to slice, so its events say less than they seem to
 
@@ -27,8 +26,8 @@ class Pairing:
     distances: Array
     variances: Array
     events: int
-    close: int  # events within CLOSE_PX of their edge
-    near: int  # events from there to three times as far
+    paired: int
+    by_chance: int  # how many events would have been paired with a wrong map
 
 
 @kernel
@@ -68,15 +67,14 @@ def pair(motion: MotionFilter, edge_map: EdgeMap, events: list[Array], at_s: flo
     T_rect_map, twist = inverse(motion.T_odom_rect) @ edge_map.T_odom_rect, motion.twist
     position_px, flow = doubt_px(motion, edge_map, pinhole)
     gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
-    rows, distances = [], []
+    rows, counts = [], []
     for side in (0, 1):
         seen = e.project(edge_map.edges, T_rect_map, twist, side, pinhole, edge_map.misalignment)
         sums = np.zeros((len(seen), 8), np.float32)
-        distances.append(e.observe(seen, events[side], at_s, gate_px, 2 * flow, pinhole, sums))
+        counts.append(e.observe(seen, events[side], at_s, gate_px, 2 * flow, pinhole, sums))
         rows.append(measurements(edge_map.edges, seen, sums, side, pinhole))
-    table, distance = np.concatenate(rows), np.concatenate(distances)
-    close, near = np.count_nonzero(distance < CLOSE_PX), np.count_nonzero(distance < 3 * CLOSE_PX)
-    return Pairing(table[:, :12], table[:, 12], table[:, 13], len(distance), int(close), int(near - close))
+    table, (paired, by_chance) = np.concatenate(rows), map(sum, zip(*counts))
+    return Pairing(table[:, :12], table[:, 12], table[:, 13], len(events[0]) + len(events[1]), paired, by_chance)
 
 
 def align(motion: MotionFilter, pairing: Pairing) -> None:
