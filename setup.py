@@ -5,6 +5,16 @@ from glob import glob
 from setuptools import find_packages, setup
 
 ROS_MESSAGES = ["sensor-msgs", "geometry-msgs", "nav-msgs", "diagnostic-msgs", "std-srvs"]
+# For the tests, which build the message packages that have no wheel.
+MESSAGE_GENERATORS = [
+    "ament-cmake==2.7.3",
+    "ament-cmake-include-directories==2.7.3",
+    "ament-cmake-ros-core==0.14.5",
+    "ament-package==0.17.2",
+    "rosidl-core-generators==0.3.1",
+    "rosidl-default-generators==1.7.1",
+]
+NODES = ["time_surface", "tracking", "mapping", "player"]
 HAS_WHEELS = "sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.14'"
 
 setup(
@@ -40,7 +50,10 @@ setup(
             f"ros-rclpy[fastrtps]==9.1.2; {HAS_WHEELS}",
             *(f"ros-{name}==5.5.1; {HAS_WHEELS}" for name in ROS_MESSAGES),
         ],
+        "messages": ["setuptools<80", *(f"ros-{name}; {HAS_WHEELS}" for name in MESSAGE_GENERATORS)],
         "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
     },
-    entry_points={"console_scripts": ["esvo = esvo_py.cli.main:main"]},
+    entry_points={
+        "console_scripts": ["esvo = esvo_py.cli.main:main", *(f"{n}_node = esvo_py.ros.main:main" for n in NODES)]
+    },
 )

@@ -1,0 +1,21 @@
+# Every parameter, at its default. Copy this file, change what you need, and pass it as config:=FILE.
+# Arguments of the launch file take precedence over it.
+/**:
+  ros__parameters:
+    # The algorithm. `esvo run --config` reads these too.
+    mapper: block           # makes the depth images: block, rays, dense or cooperative
+    use_imu: true           # if there is one, and the calibration gives its mounting
+    events_per_slice: 4000  # most events kept per camera per 10 ms
+    edge_points: 5000       # most map points in view at once
+    map_points: 500000      # most points in the global cloud
+
+    # The robot. Only the nodes know these.
+    # calibration: ""       # a file or folder; empty reads left/camera_info and right/camera_info
+    # map_frame: map
+    # odom_frame: odom
+    # base_frame: base_link
+    # camera_frame: ""      # the left optical frame, if /tf_static has it; empty uses `mounting`
+    # mounting: [0.0, 0.0, 0.0, 0.0, 0.0, 0.0]  # x, y, z (m), roll, pitch, yaw (rad); zeros look forward
+    # publish_tf: true      # false where robot_localization publishes odom to base_link
+    # publish_map_tf: true  # false where a localiser publishes map to odom
+    # save_depth: false     # depth.h5 in the folder given as output:=

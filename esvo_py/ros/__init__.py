@@ -1,0 +1,1 @@
+"""The three nodes, the player, and the description of their graph."""

@@ -1,0 +1,50 @@
+"""The nodes' parameters: the settings of the algorithm, and what only a ROS graph needs."""
+
+import math
+from dataclasses import dataclass, fields
+
+from esvo_py.errors import SettingsError
+from esvo_py.settings import Settings, setting
+
+
+@dataclass(frozen=True)
+class Parameters(Settings):
+    """Every node accepts all of them, so that one file serves the whole graph."""
+
+    calibration: str = setting("", "Calibration file or folder. Empty: read the camera_info topics.")
+    output: str = setting("", "Folder for the trajectory, the map and the summary. Empty: write nothing.")
+    save_depth: bool = setting(False, "Write depth.h5 into the output folder.")
+    poses: str = setting("", "Map along 'odometry', 'tf', 'static' or a TUM file. Empty: along the tracker's poses.")
+
+    map_frame: str = setting("map", "The world, as corrected by the mapper.")
+    odom_frame: str = setting("odom", "The frame in which the pose never jumps.")
+    base_frame: str = setting("base_link", "The robot's body.")
+    camera_frame: str = setting("", "The left optical frame, to be found in /tf_static. Empty: use `mounting`.")
+    mounting: tuple[float, ...] = setting((0.0,) * 6, "Left camera in base_frame: x, y, z (m), roll, pitch, yaw (rad).")
+    publish_tf: bool = setting(True, "Publish odom_frame to base_frame, and map_frame to odom_frame.")
+    publish_map_tf: bool = setting(True, "False leaves map_frame to odom_frame to another node.")
+
+    recording: str = setting("", "What the player plays.")
+    right: str = setting("", "The right camera's file, where each camera has its own.")
+    start: float = setting(0.0, "Seconds of the recording to skip.", range=(0.0, 1e9))
+    duration: float = setting(0.0, "Seconds to play; 0 plays to the end.", range=(0.0, 1e9))
+    rate: float = setting(1.0, "Playing speed, as a multiple of real time.", range=(0.01, 100.0))
+    loop: bool = setting(False, "Play the recording again and again.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.mounting) != 6 or not all(type(v) in (int, float) and math.isfinite(v) for v in self.mounting):
+            raise SettingsError(f"mounting is {list(self.mounting)}; expected six numbers: x, y, z, roll, pitch, yaw")
+        frames = [self.map_frame, self.odom_frame, self.base_frame]
+        if not all(frames) or len(set(frames)) < 3:
+            raise SettingsError(f"map_frame, odom_frame and base_frame are {frames}; expected three different names")
+
+    @property
+    def settings(self) -> Settings:
+        """The part that the stages take."""
+        return Settings(**{spec.name: getattr(self, spec.name) for spec in fields(Settings)})
+
+    @property
+    def needs_one_camera(self) -> bool:
+        """Rays along given poses make a map without a second camera."""
+        return self.mapper == "rays" and self.poses not in ("", "static")

@@ -1,0 +1,95 @@
+"""Plays any recording that `esvo run` reads, a slice at a time, once the nodes are ready for it."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from diagnostic_msgs.msg import DiagnosticArray
+from sensor_msgs.msg import PointCloud2
+
+from esvo_py.cli.options import rig_for
+from esvo_py.data import EVENT, SLICE_US, Finding
+from esvo_py.errors import SettingsError
+from esvo_py.io.messages import encode_events
+from esvo_py.io.recording import open_recording
+from esvo_py.ros.graph import node_names
+from esvo_py.ros.intake import SIDES
+from esvo_py.ros.node import ALL_LATCHED, LATCHED, TICK_S, EsvoNode, best_effort, take
+
+MAX_LATE_S = 0.25  # after a longer stall it plays on, instead of catching up in a burst
+
+
+class Player(EsvoNode):
+    """Its packets need no message package; each is stamped with the slice's end, so that the slice closes at once."""
+
+    def __init__(self) -> None:
+        super().__init__("player")
+        given = self.parameters
+        if not given.recording:
+            raise SettingsError("there is nothing to play; set the parameter 'recording'")
+        right, calibration = (Path(name).expanduser() if name else None for name in (given.right, given.calibration))
+        self._recording = open_recording(Path(given.recording).expanduser(), right)
+        self._rig = rig_for(self._recording, calibration, mono=given.needs_one_camera)
+        self._events = [self.create_publisher(PointCloud2, f"{side}/events", best_effort(10)) for side in SIDES]
+        self._send_imu = self.internal_sender("imu", 20)
+        self.internal_sender("rig", LATCHED)(self._rig)
+        self._unready = {f"{self.get_namespace().rstrip('/')}/{name}" for name in node_names(asdict(given))[1:]}
+        self._packets, self._late_s, self._wall_s = 0, 0.0, 0.0
+
+    def spin(self) -> None:
+        given = self.parameters
+        with self._recording:
+            next(self._recording.chunks(given.start, 0.1, SLICE_US))  # compiles the reader
+            encode_events(np.zeros(1, EVENT), (0, 0), 0, 0)
+            self._wait_for_nodes()
+            self._play()
+            while given.loop and self.running:
+                self._play()
+
+    def status(self) -> tuple[str, dict[str, Any], list[Finding]]:
+        findings = self._recording.findings
+        if self._late_s:
+            message = f"the player fell {self._late_s:.1f} s behind; lower the rate, or run offline with `esvo run`"
+            findings = [*findings, Finding("slow_player", message)]
+        return " and ".join(sorted(self._unready)), {"seconds played": self._packets * SLICE_US / 1e6}, findings
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        played_s = self._packets * SLICE_US / 1e6
+        return {"recording": self.parameters.recording, "duration_s": played_s, "wall_s": self._wall_s}
+
+    def _wait_for_nodes(self) -> None:
+        reports = self.inbox(DiagnosticArray, "/diagnostics", ALL_LATCHED, raw=False)
+        while self.running and (self._unready or not all(events.get_subscription_count() for events in self._events)):
+            for status in (status for report, _ in take(reports) for status in report.status):
+                if any((entry.key, entry.value) == ("ready", "True") for entry in status.values):
+                    self._unready.discard(status.name)
+            self.housekeep()
+            time.sleep(0.01)
+        self.destroy_subscription(reports)
+
+    def _play(self) -> None:
+        given = self.parameters
+        began_s = due_s = tick_s = time.monotonic()
+        for chunk in self._recording.chunks(given.start, given.duration or None, SLICE_US):
+            packets = [
+                encode_events(events, camera.size, chunk.until_us, self._packets)
+                for events, camera in zip((chunk.left, chunk.right), self._rig.cameras)
+            ]
+            due_s += SLICE_US / 1e6 / given.rate
+            if (early_s := due_s - time.monotonic()) > 0:
+                time.sleep(early_s)
+            elif early_s < -MAX_LATE_S:
+                due_s, self._late_s = due_s - early_s, self._late_s - early_s
+            if given.use_imu and len(chunk.imu):
+                self._send_imu(chunk.imu)
+            for publisher, packet in zip(self._events, packets):
+                publisher.publish(packet)
+            self._packets += 1
+            if due_s >= tick_s:
+                tick_s = due_s + 4 * TICK_S
+                self.housekeep()
+            if not self.running:
+                break
+        self._wall_s += time.monotonic() - began_s

@@ -1,0 +1,91 @@
+"""The nodes' own messages: dataclasses inside a `std_msgs/UInt8MultiArray`, so that no message package is needed.
+
+The bytes are a JSON outline followed by the arrays. Only the classes and array types listed here can come out.
+"""
+
+import json
+import struct
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from esvo_py.data import IMU, Array, EdgeMap, Frame, Motion, Slice, State
+from esvo_py.errors import RecordingError
+from esvo_py.rig import Camera, Rig
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What `time_surface` tells the other nodes, so that only its host needs the calibration."""
+
+    rig: Rig
+    T_base_left: Array
+    map_frame: str
+    odom_frame: str
+    base_frame: str
+    left_frame: str
+    rect_frame: str
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A slice, a frame, a frame's motions or a map, with what the graph needs to know about it."""
+
+    run: int  # counts resets and jumps back in time; parcels of different runs do not belong together
+    t_us: int
+    content: Any
+    stamp_ns: int = 0  # t_us on ROS time
+    arrivals_ns: tuple[int, ...] = ()  # by the system clock: a slice's packets, and last the one that closed it
+
+
+CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (Setup, Parcel, Rig, Camera, Slice, Frame, Motion, EdgeMap)}
+FIELDS = {cls: [spec.name for spec in fields(cls)] for cls in CLASSES.values()}
+DTYPES = [IMU, *map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<i8", "<f4", "<f8"))]
+HEAD = struct.Struct("<4s8xII")  # CDR's marker, an empty layout, the size of all that follows, the outline's size
+
+
+def pack(value: Any) -> bytes:
+    """The serialised message for a listed class, an array, a plain value or a tuple of these."""
+    blocks: list[Any] = []
+
+    def outline_of(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            blocks.extend((np.ascontiguousarray(item).reshape(-1).view(np.uint8), bytes(-item.nbytes % 8)))
+            return ["array", DTYPES.index(item.dtype), item.shape]
+        if isinstance(item, tuple | list):
+            return ["tuple", *map(outline_of, item)]
+        if type(item) in FIELDS:
+            return [type(item).__name__, *(outline_of(getattr(item, name)) for name in FIELDS[type(item)])]
+        if isinstance(item, State):
+            return ["State", item.value]
+        return item.item() if isinstance(item, np.generic) else item
+
+    outline = json.dumps(outline_of(value)).encode()
+    outline += b" " * (-(HEAD.size + len(outline)) % 8)
+    size = 4 + len(outline) + sum(map(len, blocks))
+    return b"".join((HEAD.pack(b"\0\1\0\0", size, len(outline)), outline, *blocks))
+
+
+def unpack(raw: bytes) -> Any:
+    """The inverse of `pack`."""
+    buffer, offset = bytearray(raw), 0  # numba would compile every kernel again for read-only arrays
+
+    def build(outline: Any) -> Any:
+        nonlocal offset
+        if not isinstance(outline, list):
+            return outline
+        kind, *parts = outline
+        if kind == "array":
+            array: Array = np.ndarray(parts[1], DTYPES[parts[0]], buffer, offset)
+            offset += array.nbytes + -array.nbytes % 8
+            return array
+        if kind == "tuple":
+            return tuple(map(build, parts))
+        return State(*parts) if kind == "State" else CLASSES[kind](*map(build, parts))
+
+    try:
+        offset = HEAD.size + HEAD.unpack_from(raw)[2]
+        return build(json.loads(raw[HEAD.size : offset]))
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
+        raise RecordingError("a message on an internal topic is unreadable; run one version on all hosts") from error
