@@ -48,7 +48,7 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
     trajectory = trajectory_file(source)
     rows = results.read_poses(trajectory) if trajectory else np.empty((0, 8))
     points = results.read_map(source / results.MAP) if (source / results.MAP).exists() else np.empty((0, 3))
-    points = thinned(points, MAX_MAP_POINTS)
+    points = thinned(points[np.isfinite(points).all(1)], MAX_MAP_POINTS)
     summary, moments = {}, []
     try:
         if (source / results.SUMMARY).exists():

@@ -15,7 +15,7 @@ import numpy as np
 from esvo_py.data import Array, State
 from esvo_py.errors import ResultsError
 from esvo_py.evaluation.outcome import MAX_PATH_POINTS, Outcome, depth_image, load_outcome, surface_image
-from esvo_py.io.results import REPORT, replacing
+from esvo_py.io.results import REPORT, SUMMARY, replacing
 
 BLUE, GREY = "#1668dc", "#8b95a5"
 STATE_COLOURS = dict(zip((state.value for state in State), (GREY, "#2e9e5b", BLUE, "#d9412b")))
@@ -37,18 +37,21 @@ def write_report(
                 raise ResultsError(f"{path} exists and is not a report of esvo's; name another file with --report")
     outcome = load_outcome(folder, truth, alignment)
     summary = outcome.summary
+    try:
+        findings = _table("Findings", ((f["kind"], f["message"]) for f in summary.get("findings", ())), wide=True)
+        run = [_states(summary), _stages(summary), _table("Run", _facts(outcome))]
+        run.append(_table("Settings", summary.get("settings", {}).items()))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise ResultsError(f"{folder / SUMMARY} is not as esvo writes it; move it away") from None
     sections = [
-        _table("Findings", ((f["kind"], f["message"]) for f in summary.get("findings", ())), wide=True),
-        _table("Trajectory error", outcome.score.describe().items() if outcome.score else ()),
-        _table("Depth error", (depth_figures or {}).items()),
-        _table("Run", _facts(outcome)),
+        findings,
         _path(outcome),
         _map(outcome),
-        _moments(outcome),
+        _table("Trajectory error", outcome.score.describe().items() if outcome.score else ()),
         _errors(outcome),
-        _states(summary),
-        _stages(summary),
-        _table("Settings", summary.get("settings", {}).items()),
+        _table("Depth error", (depth_figures or {}).items(), wide=True),
+        _moments(outcome),
+        *run,
     ]
     page = Template(files(__package__).joinpath(REPORT).read_text("utf-8"))
     title = escape(str(summary.get("recording", folder.name)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ MOMENTS, REPORT, PICTURE = "moments.npz", "report.html", "picture.png"
 FILES = (TRAJECTORY, MAP, DEPTH, SUMMARY, MOMENTS, REPORT, PICTURE)
 
 MAX_POSE_FILE_MB = 500  # over 12 hours at 100 Hz
+RESERVE_MB = 64  # of the disk, which depth.h5 leaves for the other files
 MAX_MOMENTS, MAX_MOMENT_SIDE_PX = 8, 480
 TUM_ROW = "t x y z qx qy qz qw"
 
@@ -39,8 +41,8 @@ def prepare_output(folder: Path, overwrite: bool) -> None:
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        reason = " ".join(str(error.strerror or error).split())
+    except (OSError, RuntimeError) as error:  # HDF5 raises either
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise ResultsError(f"cannot write {path}: {reason}; free some space or choose another place") from error
 
 
@@ -114,12 +116,15 @@ class DepthWriter:
         """Appends the image, and its confidence if it has one."""
         count = len(self._sets["t"])
         with _writing(self._path):
+            if shutil.disk_usage(self._path).free < RESERVE_MB * 1e6:  # a write that fails can ruin the whole file
+                raise OSError(f"the disk has under {RESERVE_MB} MB left")
             for name, value in (("depth", image.depth), ("confidence", image.confidence), ("t", image.t_us / 1e6)):
-                if value is not None:
-                    if name not in self._sets:
-                        self._create(name)
+                if value is not None and name not in self._sets:
+                    self._create(name)
+                if name in self._sets:
                     self._sets[name].resize(count + 1, axis=0)
-                    self._sets[name][count] = value
+                    self._sets[name][count] = np.nan if value is None else value
+            self._file.flush()  # so that a killed run leaves a readable file
 
     def close(self) -> None:
         """Ends the file."""
@@ -190,7 +195,7 @@ def read_poses(path: Path) -> Array:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
             words = _words(line)
-            if not values and not (words and re.fullmatch(r"[-+]?\.?\d[-+.\deE]*", words[0])):
+            if not values and sum(bool(re.fullmatch(r"[-+.\deE]+", word)) for word in words) < 5:  # a title or a header
                 _check_header(path, line)
             elif words:
                 try:

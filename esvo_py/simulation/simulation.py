@@ -44,7 +44,7 @@ class Simulation:
         self._scene = sequence.scene(rng)
         self.rectangles = np.array(self._scene.rectangles)
         *self._sensor_rngs, mover_rng, fault_rng = rng.spawn(4)
-        self._board = _board(sequence.rig, sequence.mover_share, mover_rng)
+        self._board = _board(self._cameras[LEFT], sequence.mover_share, mover_rng)
 
         ticks_ms = np.arange(0, self.duration_ms + TICK_MS, TICK_MS)
         positions, rotations = route(ticks_ms / 1000)
@@ -130,13 +130,12 @@ def _as_calibrated(camera: Camera, error_px: float, rng: Generator) -> Camera:
     return replace(camera, K=K)
 
 
-def _board(design: RigDesign, share: float, rng: Generator) -> Scene:
+def _board(camera: Camera, share: float, rng: Generator) -> Scene:
     """A busy square ahead of the left camera and in its frame, or nothing."""
     board = Scene(rng, texel=0.002, feature=0.15, clutter=1.5)
     if share:
-        # The lens angle that the share spans, so that it holds for wide lenses too.
-        half = np.sqrt(share * design.size[0] * design.size[1]) / design.focal_px / 2
-        side = 2 * MOVER_DISTANCE_M * np.tan(half)
+        corner = camera.K[:2, 2] + np.sqrt(share * camera.size[0] * camera.size[1]) / 2
+        side = 2 * MOVER_DISTANCE_M * camera.undistort(corner).mean()
         board.add((-side / 2, side / 2, MOVER_DISTANCE_M), np.array([side, 0, 0]), np.array([0, -side, 0]))
     return board
 
