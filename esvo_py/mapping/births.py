@@ -98,12 +98,12 @@ def triangulate(
     """Points for those rows of `find_edges` that match clearly."""
     focal, scale = rectified.K[0, 0], rectified.focal_times_baseline
     pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
-    shift = round(misalignment[e.ROW_SHIFT])
+    shift = round(misalignment[e.ROW_SHIFT] + misalignment[e.PITCH])
     disparity, score, margin = matching.match(frame.left, frame.right, pixels, -2, widest, shift, PATCH_HALF_PX).T
     clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
     pixels, normals = pixels[clear], found[clear, 2:]
     rays = (pixels - rectified.K[:2, 2]) / focal
-    rho = np.maximum(disparity[clear] + misalignment[0], LEAST_DISPARITY_PX) / scale
+    rho = np.maximum(disparity[clear] + misalignment[e.COLUMN_SHIFT] + misalignment[e.YAW], LEAST_DISPARITY_PX) / scale
 
     # Where the motion is known, it tells the bright side more surely than the trail does.
     moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])

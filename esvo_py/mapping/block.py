@@ -7,6 +7,7 @@ from esvo_py.data import FRAME_US, SLICE_US, Array, Frame
 from esvo_py.geometry import inverse, moved
 from esvo_py.mapping import births, points
 from esvo_py.mapping.cloud import Cloud
+from esvo_py.mapping.drawing import agree_with_neighbours
 from esvo_py.mapping.methods import Poses
 from esvo_py.mapping.recovery import relocate
 from esvo_py.mapping.window import Window
@@ -21,6 +22,7 @@ BIRTHS_SHARE = 0.15
 FITS_PX = 0.5
 EXPECTED_EVENTS = 4  # a point that should have had this many and had no sighting is in doubt
 BEST_HEALTH = 8
+CONF = 1
 TRUSTED_SIGMA = 0.03  # of the depth
 
 
@@ -72,12 +74,11 @@ class BlockMapper:
     def trusted_edges(self, T_world_rect: Array) -> Array:
         """The edges whose depth is worth showing, as seen from a pose."""
         slots, edges = points.view(self._points, inverse(T_world_rect), self._rectified.pinhole)
-        return edges[self._trusted(slots) & (self._points["health"][slots] > 2)]
+        return edges[self._points["trusted"][slots] > 0]
 
     def local_points(self) -> Array:
         """The trusted points that are still being refined, in the world."""
-        slots = np.flatnonzero(self._points["health"] > 0)
-        return points.positions(self._points[slots[self._trusted(slots)]])
+        return points.positions(self._points[(self._points["health"] > 0) & (self._points["trusted"] > 0)])
 
     def _look_from(self, T_world_rect: Array) -> None:
         self.T_world_rect = T_world_rect
@@ -130,6 +131,7 @@ class BlockMapper:
         alive = np.flatnonzero(self._points["health"] > 0)
         errors = self.window.refine_points(self._points, alive)[np.searchsorted(alive, slots)]
         self._judge(slots, np.array(seen), sums[..., e.COUNT], errors.T, span_s)
+        self._trust(*points.view(self._points, inverse(T_refined), self._rectified.pinhole))
         return T_refined @ inverse(T_world_rect)
 
     def _judge(self, slots: Array, seen: Array, counts: Array, errors: Array, span_s: float) -> None:
@@ -166,12 +168,16 @@ class BlockMapper:
         self._points[np.flatnonzero(self._points["health"] < 1)[: len(born)]] = born
         self._look_from(T_world_rect)
 
-    def _trusted(self, slots: Array) -> Array:
-        sigma = np.sqrt(self._points["covariance"][slots, 2]) / self._points["rho"][slots]
-        return (sigma < TRUSTED_SIGMA) & (self._points["confirmed"][slots] >= 2)
+    def _trust(self, slots: Array, edges: Array) -> None:
+        sure = edges[:, e.RHO_VARIANCE] < (TRUSTED_SIGMA * edges[:, e.RHO]) ** 2
+        sure &= self._points["confirmed"][slots] >= CONF
+        self._points["trusted"][slots] = False
+        self._points["trusted"][slots[sure]] = agree_with_neighbours(edges[sure])
 
     def _remove(self, slots: Array) -> None:
-        kept = self._trusted(slots) & ((self._points["health"][slots] > 0) | (self._points["confirmed"][slots] > 5))
+        kept = (self._points["trusted"][slots] > 0) & (
+            (self._points["health"][slots] > 0) | (self._points["confirmed"][slots] > 5)
+        )
         self._cloud.add(points.positions(self._points[slots[kept]]))
         self._points["health"][slots] = 0
         self._sums[:, slots] = 0

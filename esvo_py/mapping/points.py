@@ -22,7 +22,8 @@ POINT = np.dtype(
         ("covariance", "f8", 3),  # of shift, of shift with rho, of rho
         ("direction", "f8", 5),  # normal equations of turn and slope: three of the matrix, two of the right side
         ("health", "i8"),  # rises with each keyframe that confirms the point; a slot under 1 is free
-        ("confirmed", "i8"),
+        ("confirmed", "i8"),  # by how many keyframes
+        ("trusted", "i8"),  # its depth is sure, and like that of its neighbours
     ]
 )
 USUAL_LAG_PX = 0.25

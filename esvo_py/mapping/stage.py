@@ -87,7 +87,7 @@ class Mapper:
     @property
     def misalignment_px(self) -> float:
         """How far below the left image's rows the right image's lie, at the centre. It is corrected for."""
-        return float(self._block.window.misalignment[e.ROW_SHIFT])
+        return float(self._block.window.misalignment[[e.ROW_SHIFT, e.PITCH]].sum())
 
     @property
     def findings(self) -> list[Finding]:

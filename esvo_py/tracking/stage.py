@@ -42,7 +42,7 @@ class Tracker:
         self._lock, self._faint_lock = Lock(0.6), Lock(0.95)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
         self._travelled = np.zeros(6)
-        self._up = UP
+        self._up, self._slow = UP, False
 
     def set_map(self, edge_map: EdgeMap) -> None:
         """Takes the mapper's latest map."""
@@ -103,7 +103,11 @@ class Tracker:
         self._inertial.update(self._filter, piece.imu, seeing=bool(self._lock))
         self._lock.add(pairing)
         self._faint_lock.add(pairing)
-        slow = vision.flow(self._last_good, edge_map) < REST_FLOW
+        if piece.has_edges and self._lock:
+            self._slow = vision.flow(self._filter, edge_map) < REST_FLOW
+        elif not self._inertial.in_use:
+            self._filter.x[f.ACCELERATIONS] = 0  # or a camera that brakes to a halt would seem to reverse
+        slow = self._slow
         if (self._lock and pairing.events) or (slow and self._faint_lock and pairing.events):
             self._last_good = copy(self._filter)
             if self._inertial.in_use:
