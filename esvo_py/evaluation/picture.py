@@ -9,7 +9,7 @@ from esvo_py.data import Array
 from esvo_py.evaluation.outcome import DARK, Outcome, colours, depth_image, load_outcome, surface_image
 from esvo_py.io.results import replacing
 
-HEIGHT, PLAN_WIDTH, SIDE_WIDTH, GAP = 720, 860, 476, 4
+HEIGHT, PLAN_WIDTH, SIDE_WIDTH, GAP, CAPTION = 720, 820, 496, 4, 36
 WHITE, GREY, ORANGE = (245, 245, 245), (150, 140, 135), (40, 140, 255)
 
 
@@ -42,17 +42,18 @@ def _plan(outcome: Outcome) -> Array:
 
     def pixels(positions: Array) -> Array:
         """In sixteenths, as OpenCV's drawing takes them with a shift of 4."""
-        exact = (positions[:, :2] - centre) * (scale, -scale) + (PLAN_WIDTH / 2, HEIGHT / 2)
+        exact = (positions[:, :2] - centre) * (scale, -scale) + (PLAN_WIDTH / 2, (HEIGHT + CAPTION) / 2)
         return np.rint(16 * exact.clip(-1e4, 1e4)).astype(np.int32)
 
     if len(points):
         dots = np.zeros_like(image)
         u, v = pixels(points).T // 16
         inside = (u >= 0) & (u < PLAN_WIDTH) & (v >= 0) & (v < HEIGHT)
-        dots[v[inside], u[inside]] = colours(0.7 * np.interp(points[inside, 2], bulk[:, 2], (0, 1)))
-        image = cv2.add(image, cv2.addWeighted(dots, 0.6, cv2.GaussianBlur(dots, (0, 0), 0.9), 0.9, 0))
+        dots[v[inside], u[inside]] = colours(np.interp(points[inside, 2], bulk[:, 2], (0.1, 0.65)))
+        glow = np.clip(20_000 / len(points), 1, 4)  # a sparse map needs bolder dots
+        image = cv2.add(image, cv2.addWeighted(dots, 0.5, cv2.GaussianBlur(dots, (0, 0), 0.8), glow, 0))
 
-    lines = ("truth", outcome.true_path, WHITE, 6), ("estimate", outcome.path, ORANGE, 2)
+    lines = ("truth", outcome.true_path, WHITE, 7), ("estimate", outcome.path, ORANGE, 2)
     for row, (name, positions, colour, width) in enumerate(lines):
         if len(positions):
             cv2.polylines(image, [pixels(positions)], False, colour, width, cv2.LINE_AA, 4)
@@ -69,9 +70,9 @@ def _plan(outcome: Outcome) -> Array:
 def _panel(image: Array, caption: str) -> Array:
     """The image fitted into half of the side column."""
     panel = np.full((HEIGHT // 2, SIDE_WIDTH + GAP, 3), DARK, np.uint8)
-    zoom = min(SIDE_WIDTH / image.shape[1], len(panel) / image.shape[0])
+    zoom = min(SIDE_WIDTH / image.shape[1], (len(panel) - CAPTION) / image.shape[0])
     width, height = int(zoom * image.shape[1]), int(zoom * image.shape[0])
-    left, top = GAP + (SIDE_WIDTH - width) // 2, (len(panel) - height) // 2
+    left, top = GAP + (SIDE_WIDTH - width) // 2, (len(panel) + CAPTION - height) // 2
     panel[top : top + height, left : left + width] = cv2.resize(image, (width, height), interpolation=cv2.INTER_CUBIC)
     _caption(panel, caption)
     panel[:, :GAP] = 0
@@ -79,7 +80,7 @@ def _panel(image: Array, caption: str) -> Array:
 
 
 def _caption(image: Array, text: str) -> None:
-    image[:36] = image[:36] // 4
+    image[:CAPTION] = 8
     _text(image, text, (16, 24))
 
 

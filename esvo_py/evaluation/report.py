@@ -74,7 +74,7 @@ def _table(title: str, rows: Iterable[tuple[Any, Any]], wide: bool = False) -> s
 def _figure(title: str, traces: list[dict[str, Any]], height: int, **layout: Any) -> str:
     layout = {
         "height": height,
-        "margin": {"l": 60, "r": 10, "t": 10, "b": 45},
+        "margin": {"l": 60, "r": 10, "t": 30, "b": 45},
         "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
         **layout,
     }

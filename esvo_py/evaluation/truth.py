@@ -37,7 +37,9 @@ def true_poses(path: Path) -> Array | None:
         return read_poses(path / simulated.POSES)
     if path.is_file() and path.suffix.lower() in TEXT_SUFFIXES:
         return read_poses(path)
-    if _dsec_folder(path):  # DSEC has no poses
+    if path.name.endswith("_gt.hdf5"):  # MVSEC's poses are read through the recording that they belong to
+        path = path.with_name(path.name.replace("_gt.", "_data."))
+    if not path.exists() or _dsec_folder(path):  # DSEC has no poses
         return None
     with open_recording(path) as recording:
         rows = recording.truth()

@@ -1,6 +1,6 @@
 """A sequence and a seed, as a recording in memory with its truth.
 
-Published figures depend on the order of the random draws. Whatever is added must draw after them or apart from them.
+The figures in docs/ depend on the order of the random draws. Whatever is added must draw after them or apart from them.
 """
 
 from collections.abc import Iterator

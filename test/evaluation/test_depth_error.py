@@ -64,7 +64,7 @@ def perfect_run(folder, rig):
     folder.mkdir()
     depths, poses = results.DepthWriter(folder, rectified), results.TrajectoryWriter(folder)
     depths.add(DepthImage(0, slope(pinhole_rays(rectified.K, rectified.size), rectified.R_rect[0], 0)))
-    for t_us in (0, 50_000):
+    for t_us in (0, 25_000, 50_000):
         poses.add(t_us, transform(np.eye(3), np.array([0, 0, SPEED_M_S * t_us / 1e6])))
     depths.close()
     poses.close()
@@ -96,7 +96,7 @@ def test_dsec_disparity(real_data, tmp_path, capsys, frame):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-def test_mvsec_depth(real_data, tmp_path, raw):
+def test_mvsec_depth_and_poses(real_data, tmp_path, capsys, raw):
     folder = real_data / "calibration/mvsec_indoor_flying"
     calibration = shutil.copy(folder / "camchain-imucam-indoor_flying.yaml", tmp_path)
     left = yaml.safe_load((folder / "camchain-imucam-indoor_flying.yaml").read_text())["cam0"]
@@ -108,6 +108,8 @@ def test_mvsec_depth(real_data, tmp_path, raw):
         for name, image in images.items():
             image[:50] = np.nan
             file[f"davis/left/depth_image_{name}"], file[f"davis/left/depth_image_{name}_ts"] = [image], [0.02]
+        file["davis/left/pose"] = [transform(np.eye(3), np.array([0, SPEED_M_S * t, 0])) for t in (0, 0.1)]
+        file["davis/left/pose_ts"] = [0, 0.1]
     perfect_run(tmp_path / "run", load_rig(calibration))
 
     with open_depth(tmp_path / "run/depth.h5") as depth:
@@ -118,3 +120,11 @@ def test_mvsec_depth(real_data, tmp_path, raw):
     assert carried.mean_cm < 0.5
     assert carried.density_percent > 80
     assert as_is.mean_cm > 15
+
+    command = ["eval", str(tmp_path / "run"), "--truth", str(tmp_path / "flying_gt.hdf5"), "--json"]
+    assert main(command) == 0
+    assert list(json.loads(capsys.readouterr().out)) == ["truth", "depth"]
+    with h5py.File(tmp_path / "flying_data.hdf5", "w") as file:
+        file["davis/left/events"] = [[1.0, 1, 0.01, 1]]
+    assert main(command) == 0
+    assert json.loads(capsys.readouterr().out)["trajectory"]["ate_m"] < 1e-6

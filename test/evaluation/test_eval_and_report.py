@@ -130,8 +130,8 @@ def test_a_run_that_never_started_still_has_a_report_and_a_picture(made, tmp_pat
 def test_the_picture_has_the_path_and_the_side_panels(made, run):
     write_picture(run, results.read_poses(made / "truth/groundtruth.txt"), run / "picture.png")
     picture = cv2.imread(str(run / "picture.png"))
-    assert picture.shape == (720, 1340, 3)
-    assert (picture[:600, :860] == ORANGE).all(-1).sum() > 20
+    assert picture.shape == (720, 1320, 3)
+    assert (picture[:600, :820] == ORANGE).all(-1).sum() > 20
 
 
 def test_the_report_imports_nothing_heavy(run):
