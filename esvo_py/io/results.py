@@ -194,6 +194,8 @@ def read_poses(path: Path) -> Array:
     values, lines = array("d"), array("q")
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
+            if "\0" in line:
+                raise ResultsError(f"{path} is not plain text; expected UTF-8 with rows '{TUM_ROW}'")
             words = _words(line)
             if not values and sum(bool(re.fullmatch(r"[-+.\deE]+", word)) for word in words) < 5:  # a title or a header
                 _check_header(path, line)

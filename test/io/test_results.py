@@ -162,6 +162,7 @@ def test_poses_as_people_save_them(tmp_path, text):
     ("text", "cause"),
     [
         ("", "no poses"),
+        ("#ROSBAG V2.0\n\0\0", "not plain text"),
         (CLEAN.replace("1.5", "n/a"), "line 1"),
         (CLEAN + "3.5 1 2", "line 3"),
         (CLEAN.replace("5 6", "nan 6"), "line 2"),
