@@ -11,8 +11,9 @@ from esvo_py.geometry import R_BODY_OPTICAL, from_quaternion, inverse, rotation,
 
 def mounted(mounting: Sequence[float]) -> Array:
     """T_base_left from x, y, z, roll, pitch, yaw; all zeros is a level camera that looks forward."""
-    roll, pitch, yaw = map(rotation, np.diag(mounting[3:]))
-    return transform(yaw @ pitch @ roll @ R_BODY_OPTICAL, np.array(mounting[:3]))
+    values = np.array(mounting, float)
+    roll, pitch, yaw = map(rotation, np.diag(values[3:]))
+    return transform(yaw @ pitch @ roll @ R_BODY_OPTICAL, values[:3])
 
 
 def base_motion(motion: Motion, T_base_left: Array) -> tuple[Array, Array, Array, Array]:

@@ -65,7 +65,8 @@ class Budget:
 
     def stride(self, amount: int, waited_s: float) -> int:
         """Handle every so-many-th message of a backlog of `amount`, the oldest of which has waited `waited_s`."""
-        return max(math.ceil(amount * self._seconds / self._amount / BUDGET_S), 1) if waited_s > BUDGET_S else 1
+        needed_s = amount * self._seconds / self._amount
+        return max(math.ceil(needed_s / BUDGET_S), 1) if waited_s > BUDGET_S / 4 else 1
 
     def spent(self, amount: int, seconds: float) -> None:
         """Takes in what one round handled, and how long it took."""

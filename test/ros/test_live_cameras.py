@@ -1,0 +1,204 @@
+"""One graph of real processes behind cameras that behave as metavision_driver does. Each test leaves it running."""
+
+import json
+import signal
+import time
+from array import array
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("event_camera_msgs.msg", reason="scripts/messages builds it")
+
+from event_camera_msgs.msg import EventPacket
+from nav_msgs.msg import Odometry
+from nav_msgs.msg import Path as Trail
+from rcl_interfaces.srv import DescribeParameters, SetParameters
+from rclpy.parameter import Parameter
+from sensor_msgs.msg import CameraInfo, Image, PointCloud2
+from std_srvs.srv import Trigger
+from tf2_msgs.msg import TFMessage
+
+from esvo_py.geometry import rotation_vector
+from esvo_py.io.results import read_map, read_poses
+from esvo_py.ros.frames import Tree, matrix_of, mounted, nanoseconds
+from esvo_py.ros.node import ALL_LATCHED, best_effort
+
+RATE = 0.5
+MOUNTING = [0.2, 0.05, 0.4, 0.0, 0.1, 0.3]
+WRAP_US = 1 << 24
+
+
+def evt3(events, shift_us):
+    t, fields = events["t"] + shift_us, [events[name].astype(int) for name in "yxp"]
+    words = 0x8000 | t >> 12 & 0xFFF, 0x6000 | t & 0xFFF, fields[0], 0x2000 | fields[2] << 11 | fields[1]
+    return array("B", np.column_stack(words).astype("<u2").tobytes())
+
+
+class Cameras:
+    """Best effort, a packet a millisecond, host stamps, and a clock that wraps after 2 s."""
+
+    def __init__(self, robot, recorded):
+        self.sending, self.loss, self.ms = [False, False], 0.0, 0
+        self._robot, self._recorded = robot, recorded
+        topics = "/esvo/left/events", "/esvo/right/events"
+        self._publishers = [robot.node.create_publisher(EventPacket, topic, best_effort(1000)) for topic in topics]
+        robot.in_background(self._send)
+
+    def _send(self):
+        rng, (width, height), due = np.random.default_rng(0), self._recorded.rig.left.size, time.monotonic()
+        while self._robot.alive:
+            due = max(due + 0.001 / RATE, time.monotonic() - 0.02)
+            time.sleep(max(due - time.monotonic(), 0))
+            ms, k = self.ms, self.ms % len(self._recorded.packets)
+            for publisher, events, on in zip(self._publishers, self._recorded.packets[k], self.sending):
+                if on and rng.random() >= self.loss:
+                    packet = EventPacket(width=width, height=height, seq=ms, encoding="evt3")
+                    packet.header.stamp = self._robot.node.get_clock().now().to_msg()
+                    packet.events = evt3(events, WRAP_US - 2_000_000 + 1000 * (ms - k))
+                    publisher.publish(packet)
+            self.ms += self.sending[1] or self.ms > 0  # at a standstill until both have begun
+
+    def play(self, seconds):
+        end = self.ms + 1000 * seconds
+        self._robot.until(lambda: self.ms >= end)
+
+
+@pytest.fixture(scope="module")
+def parameters(recorded, tmp_path_factory):
+    output = tmp_path_factory.mktemp("live")
+    return {"calibration": str(recorded.calibration), "mounting": MOUNTING, "output": str(output)}
+
+
+@pytest.fixture(scope="module")
+def cameras(robot, recorded, parameters):
+    """The nodes start against the flow of data, before there is any."""
+    robot.listen(Odometry, "/esvo/odometry")
+    for name in ("mapping", "tracking", "time_surface"):
+        robot.start(name, **parameters)
+    cameras = Cameras(robot, recorded)
+    cameras.sending[0] = True
+    robot.until(lambda: int(robot.status("time_surface").get("left events per second", 0)), 180)
+    robot.until(lambda: "state" in robot.status("tracking") and "map points" in robot.status("mapping"), 180)
+    cameras.said_of_one = robot.status("time_surface")["message"]
+    cameras.sending[1] = True
+    return cameras
+
+
+@pytest.fixture
+def odometry(robot, cameras):
+    """All that was published. Whatever a test does, the poses go on, and without a jump."""
+    messages = robot.heard["/esvo/odometry"]
+    robot.more(messages, 10)
+    first = len(messages) - 1
+    yield messages
+    robot.heard["/diagnostics"].clear()
+    robot.until(lambda: robot.status("tracking").get("state") == "tracking")
+    robot.more(messages, 10)
+    for before, after in pairwise(messages[first:]):
+        step = np.linalg.inv(pose(before)) @ pose(after)
+        seconds = (nanoseconds(after.header.stamp) - nanoseconds(before.header.stamp)) / 1e9
+        assert seconds > 0
+        assert np.linalg.norm(step[:3, 3]) < 0.15
+        assert np.linalg.norm(rotation_vector(step[:3, :3])) < 0.15
+
+
+def pose(odometry):
+    return matrix_of(odometry.pose.pose.position, odometry.pose.pose.orientation)
+
+
+def test_it_says_which_camera_it_awaits(cameras):
+    assert cameras.said_of_one == "waiting for right events on /esvo/right/events"
+
+
+def test_odometry_follows_the_base_across_a_time_wrap(robot, recorded, cameras, odometry):
+    robot.until(lambda: cameras.ms > 3000)
+    assert (odometry[0].header.frame_id, odometry[0].child_frame_id) == ("odom", "base_link")
+    assert np.linalg.norm(pose(odometry[0])[:3, 3]) < 0.1
+    assert abs(nanoseconds(robot.more(odometry, 1)[-1].header.stamp) - time.time_ns()) < 5e9
+
+    cameras_moved = [(pose(message) @ mounted(MOUNTING))[:3, 3] for message in odometry]
+    reach, true_reach = (
+        np.linalg.norm(p - p[0], axis=1).max() for p in (np.array(cameras_moved), recorded.truth[:, 1:4])
+    )
+    assert reach == pytest.approx(true_reach, rel=0.25)
+    for covariance in (odometry[-1].pose.covariance, odometry[-1].twist.covariance):
+        assert np.linalg.eigvalsh(covariance.reshape(6, 6)).min() > 0
+
+
+def test_tf_depth_and_clouds_fit_together(robot, recorded, odometry):
+    topics = {"depth/image": Image, "depth/camera_info": CameraInfo, "left/time_surface": Image, "path": Trail}
+    topics |= {"points": PointCloud2, "map": PointCloud2}
+    heard = {topic: robot.listen(kind, f"/esvo/{topic}", 1) for topic, kind in topics.items()}
+    tf, static = robot.listen(TFMessage, "/tf"), robot.listen(TFMessage, "/tf_static", ALL_LATCHED)
+    robot.until(lambda: all(heard.values()) and tf and static)
+    depth, info, tree = heard["depth/image"][-1], heard["depth/camera_info"][-1], Tree()
+    for subscription in list(robot.node.subscriptions)[2:]:
+        robot.node.destroy_subscription(subscription)
+
+    tree.add([*static[0].transforms, *tf[-1].transforms])
+    assert tree.lookup("map", depth.header.frame_id) is not None
+    assert np.allclose(tree.lookup("base_link", "esvo_left_optical"), mounted(MOUNTING))
+    assert (depth.encoding, depth.width, depth.height) == ("32FC1", info.width, info.height)
+    assert np.allclose(info.k.reshape(3, 3), recorded.rig.rectified.K)
+    assert 1 < np.nanmedian(np.frombuffer(depth.data, np.float32)) < 8
+    assert heard["points"][-1].width > 100
+    assert heard["map"][-1].header.frame_id == heard["path"][-1].header.frame_id == "map"
+    assert float(robot.until(lambda: robot.status("tracking").get("latency from all packets, median ms"))) > 0
+
+
+def test_parameters_are_described_and_guarded(robot, odometry):
+    (about,) = robot.call(DescribeParameters, "/esvo/mapping/describe_parameters", names=["edge_points"]).descriptors
+    assert about.description
+    assert about.integer_range[0].from_value == 500
+    change = [Parameter("edge_points", value=1).to_parameter_msg()]
+    (result,) = robot.call(SetParameters, "/esvo/mapping/set_parameters", parameters=change).results
+    assert not result.successful
+    assert result.reason
+
+
+def test_save_map_and_reset(robot, cameras, odometry):
+    assert len(read_map(Path(robot.call(Trigger, "/esvo/save_map").message))) > 100
+    assert robot.call(Trigger, "/esvo/reset").success
+    cameras.play(0.5)
+
+
+def test_lost_packets_are_counted(robot, cameras, odometry):
+    before, cameras.loss = int(robot.status("time_surface").get("lost packets", 0)), 0.05
+    cameras.play(1)
+    robot.until(lambda: int(robot.status("time_surface").get("lost packets", 0)) > before + 50)
+    robot.more(odometry, 20)
+    cameras.loss = 0
+
+
+def test_poses_go_on_while_one_camera_is_silent(robot, cameras, odometry):
+    cameras.sending[1] = False
+    robot.until(lambda: "right events" in robot.status("time_surface")["message"])
+    robot.more(odometry, 150)
+    cameras.sending[1] = True
+
+
+@pytest.mark.parametrize("name", ["time_surface", "tracking", "mapping"])
+def test_a_killed_node_is_replaced(robot, parameters, odometry, name):
+    robot.stop(name, signal.SIGKILL)
+    robot.start(name, **parameters)
+    killed_ns = time.time_ns()
+    robot.until(
+        lambda: any(
+            nanoseconds(r.header.stamp) > killed_ns and r.status[0].name.endswith(name)
+            for r in robot.heard["/diagnostics"]
+        )
+    )
+    robot.until(lambda: nanoseconds(odometry[-1].header.stamp) > killed_ns)
+
+
+def test_signals_leave_whole_files(robot, cameras, parameters):
+    cameras.play(0.5)
+    for name, number in (("tracking", signal.SIGINT), ("mapping", signal.SIGTERM), ("time_surface", signal.SIGINT)):
+        assert robot.stop(name, number) == 0
+    output = Path(parameters["output"])
+    assert len(read_poses(output / "trajectory.txt")) > 10
+    assert len(read_map(output / "map.ply")) > 0
+    assert set(json.loads((output / "summary.json").read_text())["nodes"]) == {"time_surface", "tracking", "mapping"}

@@ -1,0 +1,242 @@
+"""What the nodes are made of, without processes."""
+
+from collections import Counter
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from esvo_py.data import EVENT, IMU, LEFT, RIGHT, Frame, Motion, Slice, State
+from esvo_py.errors import CalibrationError, EsvoError, SettingsError
+from esvo_py.geometry import inverse, moved, rotation, rotation_vector, transform
+from esvo_py.io.messages import CLOUD_TYPE, encode_events
+from esvo_py.rig import Camera, Rig
+from esvo_py.ros import cdr
+from esvo_py.ros.frames import base_motion, matrix_of, mounted
+from esvo_py.ros.graph import private_environment
+from esvo_py.ros.intake import Feed, Intake
+from esvo_py.ros.parameters import Parameters
+from esvo_py.ros.timing import BUDGET_S, Budget, Latency, RosClock
+from esvo_py.ros.wire import Parcel, pack, unpack
+from esvo_py.settings import Settings
+
+SIZE = 64, 48
+CAMERA = Camera(SIZE, np.array([[60.0, 0, 32], [0, 60, 24], [0, 0, 1]]), "radtan", np.zeros(4))
+RIG = Rig(CAMERA, CAMERA, transform(np.eye(3), np.array([-0.1, 0, 0])))
+POSE = transform(rotation(np.array([0.3, -0.2, 0.9])), np.array([1.0, 2, 3]))
+MOTION = Motion(5, State.HOLDING, POSE, np.eye(4), np.array([1, -2, 0.5, 0.3, 0.7, -1]), np.eye(6), np.eye(6))
+
+
+def test_stage_data_survives_the_wire():
+    rows = np.arange(12, dtype=np.float32).reshape(3, 4)
+    piece = Slice(10**15, rows, rows[:0], np.ones(3, IMU), 0.5)
+    surface = np.arange(-7, 8, dtype=np.int8).reshape(3, 5)
+    back = unpack(pack(Parcel(2, 7, (Frame(7, surface, surface.T, 0.1, (piece,)), MOTION, RIG))))
+    frame, motion, rig = back.content
+    assert (back.run, motion.state, frame.slices[0].t_us, rig.left.size) == (2, State.HOLDING, 10**15, SIZE)
+    for array, sent in ((frame.right, surface.T), (frame.slices[0].left, rows), (frame.slices[0].imu, piece.imu)):
+        assert array.dtype == sent.dtype
+        assert np.array_equal(array, sent)
+        assert array.flags.writeable
+        assert array.flags.aligned
+
+
+@given(st.integers(0, 600), st.binary(max_size=4), st.booleans())
+def test_a_damaged_message_gives_a_value_or_a_clear_error(at, junk, cut):
+    raw = pack(MOTION)
+    try:
+        value = unpack(raw[:at] + junk + (b"" if cut else raw[at + len(junk) :]))
+    except EsvoError:
+        return
+    assert isinstance(value, Motion)
+
+
+def test_rclpy_reads_the_bytes_that_we_write():
+    read = pytest.importorskip("rclpy.serialization").deserialize_message
+    from geometry_msgs.msg import PoseStamped
+    from nav_msgs.msg import Odometry
+    from nav_msgs.msg import Path as Trail
+    from sensor_msgs.msg import CameraInfo, Image, PointCloud2
+    from std_msgs.msg import UInt8MultiArray
+
+    for frame in ("a", "odom", "kameraö1"):
+        odometry = read(cdr.odometry(3_000_000_004, frame, "b", POSE, np.eye(6), MOTION.twist, 2 * np.eye(6)), Odometry)
+        assert (odometry.header.stamp.sec, odometry.header.stamp.nanosec, odometry.header.frame_id) == (3, 4, frame)
+        assert np.allclose(matrix_of(odometry.pose.pose.position, odometry.pose.pose.orientation), POSE)
+        assert (odometry.twist.twist.angular.y, odometry.twist.covariance[35]) == (0.7, 2)
+        assert read(cdr.pose(0, frame, POSE), PoseStamped).pose.position.z == 3
+        assert read(cdr.path(frame, [(0, [1, 2, 3, 0, 0, 0, 1])] * 2), Trail).poses[1].pose.position.y == 2
+        image = read(cdr.image(0, frame, np.ones((2, 3), np.float32)), Image)
+        assert (image.height, image.width, image.step, len(image.data)) == (2, 3, 12, 24)
+        info = read(cdr.camera_info(0, frame, SIZE, CAMERA.K), CameraInfo)
+        assert (info.width, info.k[2], info.p[6], info.roi.do_rectify) == (64, 32, 24, False)
+        cloud = read(cdr.cloud(0, frame, np.eye(3)[:2]), PointCloud2)
+        assert (cloud.width, cloud.fields[2].offset, cloud.is_dense) == (2, 8, True)
+        assert np.frombuffer(cloud.data, "<f4").tolist() == [1, 0, 0, 0, 1, 0]
+    assert bytes(read(pack(MOTION), UInt8MultiArray).data) == pack(MOTION)[16:]
+
+
+def test_the_default_mounting_looks_forward_and_a_positive_pitch_looks_down():
+    assert np.allclose(mounted([0] * 6)[:3, :3] @ (0, 0, 1), (1, 0, 0))
+    assert np.allclose(mounted([0, 0, 0, 0, np.pi / 2, 0])[:3, :3] @ (0, 0, 1), (0, 0, -1))
+
+
+def test_the_base_twist_and_covariance_match_finite_differences():
+    T_base_left, dt = mounted([0.3, -0.1, 0.5, 0.1, 0.2, 0.3]), 1e-6
+    error = np.array([1, 2, -1, 0.5, -2, 1.0])
+    doubts = np.outer(error, error), np.outer(MOTION.twist, MOTION.twist)
+    motion = Motion(0, State.TRACKING, POSE, np.eye(4), MOTION.twist, *doubts)
+    T, pose_covariance, twist, twist_covariance = base_motion(motion, T_base_left)
+
+    step = inverse(T) @ moved(POSE, dt * MOTION.twist) @ inverse(T_base_left)
+    assert np.allclose(twist, np.r_[step[:3, 3], rotation_vector(step[:3, :3])] / dt, atol=1e-4)
+    assert np.allclose(twist_covariance, np.outer(twist, twist))
+    off = transform(rotation(dt * error[3:]) @ POSE[:3, :3], POSE[:3, 3] + dt * error[:3]) @ inverse(T_base_left)
+    base_error = np.r_[(off - T)[:3, 3] / dt, error[3:]]
+    assert np.allclose(pose_covariance, np.outer(base_error, base_error), atol=1e-4)
+
+
+@pytest.mark.parametrize("skew", [100e-6, -100e-6])
+def test_stamps_stay_on_ros_time_through_an_hour_of_skew(skew):
+    clock, rng, worst_us = RosClock(), np.random.default_rng(0), 0
+    for sensor_us in range(0, 3600 * 10**6, 100_000):
+        true_us = 1_700_000_000 * 10**6 + round(sensor_us * (1 + skew))
+        clock.observe(true_us + round(rng.exponential(2000)), sensor_us)
+        error_us = abs(clock.stamp_ns(sensor_us) // 1000 - true_us)
+        worst_us = max(worst_us, error_us) if sensor_us > 10**7 else 0
+    assert worst_us < 1500  # against 360 ms of drift
+
+
+@pytest.mark.parametrize("load", [0.2, 5])
+def test_a_hiccup_sheds_nothing_and_overload_stays_near_the_present(load):
+    budget, now_s, taken, shed, lags = Budget(), 0.0, 0, 0, []
+    for turn in range(300):
+        now_s = max(now_s, (taken + 1) / 1000) + 0.15 * (turn == 100)
+        backlog = int(now_s * 1000 + 1e-6) - taken
+        handled = len(range(0, backlog, budget.stride(backlog, backlog / 1000)))
+        budget.spent(handled, load * handled / 1000)
+        now_s, taken, shed = now_s + load * handled / 1000, taken + backlog, shed + backlog - handled
+        lags.append(now_s - (taken - backlog) / 1000)
+    assert shed / taken == pytest.approx(max(1 - 1 / load, 0), abs=0.02)
+    assert max(lags[110:]) < 2.5 * BUDGET_S
+
+
+def test_latency_quantiles():
+    latency = Latency()
+    latency.add(range(0, 20_000_000, 10_000))
+    assert latency.milliseconds() == pytest.approx({"median": 10, "p99": 20})
+
+
+class Packets:
+    """Feeds an Intake a packet a millisecond."""
+
+    def __init__(self):
+        self.dropped, self.wall_ms, self.slices = Counter(), 0, []
+        self.intake = Intake(RIG, Settings(), self.dropped)
+        self.intake.feeds = {side: Feed(CLOUD_TYPE) for side in (LEFT, RIGHT)}
+
+    def send(self, milliseconds, sides=(LEFT, RIGHT), right_ms=0, size=SIZE):
+        first = len(self.slices)
+        for ms in milliseconds:
+            self.wall_ms += 1
+            for side in sides:
+                t_us = 1000 * (ms + side * right_ms)
+                raw = encode_events(np.array([(t_us, ms % 64, 5, 1)], EVENT), size, t_us + 1000, self.wall_ms)
+                self.intake.add(side, raw, self.wall_ms * 10**6)
+            self.slices += [piece for piece, _ in self.intake.advance()]
+        return [piece.t_us // 1000 for piece in self.slices[first:]]
+
+
+def test_a_slice_closes_with_the_packet_that_ends_it():
+    packets = Packets()
+    assert packets.send(range(20)) == [10, 20]
+    assert packets.slices[1].arrivals_ns == (*(ms * 10**6 for ms in range(11, 21) for _ in "lr"), 20 * 10**6)
+
+
+def test_far_future_packets_do_not_block_a_stream_from_zero():
+    packets = Packets()
+    packets.send(range(10**9, 10**9 + 5))
+    assert packets.send(range(100))[-5:] == [60, 70, 80, 90, 100]
+
+
+def test_a_stray_packet_costs_neither_the_map_nor_a_slice():
+    packets = Packets()
+    packets.send(range(50))
+    packets.send([10**9], [LEFT])
+    assert packets.send(range(50, 100)) == [60, 70, 80, 90, 100]
+    assert (packets.intake.run, packets.dropped["packets out of time"]) == (0, 1)
+
+
+def test_a_jump_back_starts_a_new_run_and_a_long_gap_is_skipped():
+    packets = Packets()
+    packets.send(range(5000, 5050))
+    assert packets.send(range(30)) == [10, 20, 30]
+    assert packets.slices[-1].run > packets.slices[0].run
+    assert packets.send(range(30_000, 30_030)) == [30_010, 30_020, 30_030]
+    stamps = [piece.stamp_ns for piece in packets.slices]
+    assert stamps == sorted(stamps)
+
+
+def test_a_silent_camera_is_not_waited_for():
+    packets = Packets()
+    packets.send(range(20))
+    assert packets.send(range(20, 2020), [LEFT]) == list(range(30, 1971, 10))
+    assert packets.send(range(2020, 2040)) == list(range(1980, 2041, 10))
+    assert packets.intake.run == 0
+
+
+@pytest.mark.parametrize("right_ms", [2000, -2000])
+def test_cameras_two_seconds_apart_are_named_and_not_paired(right_ms):
+    packets = Packets()
+    assert packets.send(range(5000, 5100), right_ms=right_ms) == []
+    assert f"{right_ms / 1000:+.2f} s" in packets.intake.offset_finding()[0].message
+
+
+def test_cameras_joined_on_either_side_of_a_wrap_are_paired():
+    serialize = pytest.importorskip("rclpy.serialization").serialize_message
+    EventPacket = pytest.importorskip("event_camera_msgs.msg").EventPacket
+    intake = Intake(RIG, Settings(), Counter())
+    intake.feeds = {side: Feed("event_camera_msgs/msg/EventPacket") for side in (LEFT, RIGHT)}
+    for ms in range(16_770, 16_830):
+        for side in (LEFT, RIGHT)[: 1 + (ms > 16_780)]:
+            words = np.array([0x8000 | 1000 * ms >> 12 & 0xFFF, 0x6000 | 1000 * ms & 0xFFF, 5, 0x2005], "<u2")
+            packet = EventPacket(seq=ms, encoding="evt3", events=words.tobytes())
+            packet.header.stamp.sec, packet.header.stamp.nanosec = divmod(ms * 10**6, 10**9)
+            intake.add(side, serialize(packet), ms * 10**6)
+    assert [piece.t_us for piece, _ in intake.advance()] == [16_790_000, 16_800_000, 16_810_000, 16_820_000]
+
+
+def test_a_sensor_of_another_size_is_refused():
+    with pytest.raises(CalibrationError, match="640x480 but the calibration is for 64x48"):
+        Packets().send([0], size=(640, 480))
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        ({"mounting": (1.0, 2.0)}, "six numbers"),
+        ({"base_frame": "odom"}, "three different"),
+        ({"rate": 0.0}, "expected 0.01 to 100"),
+        ({"odom_fram": "x"}, "the nearest is 'odom_frame'"),
+    ],
+)
+def test_bad_parameters_are_refused_with_the_reason(bad, reason):
+    with pytest.raises(SettingsError, match=reason):
+        Parameters.from_mapping(bad)
+
+
+def test_the_parameter_file_holds_every_setting_at_its_default():
+    document = yaml.safe_load((Path(__file__).parents[2] / "config" / "esvo.yaml").read_text())
+    assert document["/**"]["ros__parameters"] == {spec.name: spec.default for spec in fields(Settings)}
+
+
+def test_two_launches_get_different_domains_on_this_machine(monkeypatch):
+    monkeypatch.setenv("FASTDDS_DEFAULT_PROFILES_FILE", "robot.xml")
+    with private_environment() as one, private_environment() as other:
+        assert one["ROS_DOMAIN_ID"] != other["ROS_DOMAIN_ID"]
+        assert one["ROS_AUTOMATIC_DISCOVERY_RANGE"] == "LOCALHOST"
+        assert "FASTDDS_DEFAULT_PROFILES_FILE" not in one
