@@ -1,8 +1,10 @@
 """The depth methods that `mapper` chooses from, behind one interface."""
 
+from importlib import import_module
 from typing import Protocol
 
 from esvo_py.data import Array, DepthImage, Frame
+from esvo_py.errors import SettingsError
 from esvo_py.rig import Rectified
 
 Poses = dict[int, tuple[Array, Array]]  # by the end of a slice: T_world_rect, and the twist in the rectified frame
@@ -17,4 +19,9 @@ class DepthMethod(Protocol):
 
 def create(name: str, rectified: Rectified, still: bool) -> DepthMethod | None:
     """None stands for the moving rig's block mapper, whose depth images are drawn from the tracker's own map."""
-    return None
+    if name == "block" and not still:
+        return None
+    if name in ("rays", "dense") and still:
+        raise SettingsError(f"the {name} mapper needs a moving rig; with static poses choose block or cooperative")
+    module = "still" if name == "block" else name
+    return getattr(import_module(f"{__name__}.{module}"), module.title())(rectified)
