@@ -1,6 +1,7 @@
 """The arguments that `run` and `launch` share, and what follows from them."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,10 @@ from esvo_py.io.calibration import load_rig
 from esvo_py.io.documents import read_document
 from esvo_py.io.recording import Recording
 from esvo_py.rig import Rig
+from esvo_py.ros.parameters import Parameters
 from esvo_py.settings import MAPPERS, Settings
+
+NODES_ONLY = {"use_sim_time", *(f.name for f in fields(Parameters))} - {f.name for f in fields(Settings)}
 
 
 def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,19 +59,16 @@ def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) 
     rig = load_rig(calibration, recording.sizes[0]) if calibration else recording.rig()
     if rig is None:
         raise CalibrationError("there is no stereo calibration in or beside the recording; give one with --calibration")
-    for name, size, camera in zip(recording.names, recording.sizes, rig.cameras):
-        if size and size != camera.size:
-            raise CalibrationError(
-                f"{name} is {size[0]}x{size[1]} but the calibration is for {camera.size[0]}x{camera.size[1]}; "
-                "give this rig's calibration with --calibration"
-            )
-    recording.sizes = tuple(camera.size for camera in rig.cameras[: len(recording.sizes)])
+    recording.calibrate(rig)
     return rig
 
 
 def _flatten(document: dict[str, Any]) -> dict[str, Any]:
-    """A ROS parameter file gives its settings under node names and `ros__parameters`."""
-    flat = {}
+    """A ROS parameter file has its settings under node names and `ros__parameters`, beside those of the nodes alone."""
+    flat: dict[str, Any] = {}
     for name, value in document.items():
-        flat |= _flatten(value) if isinstance(value, dict) else {name: value}
+        found = _flatten(value) if isinstance(value, dict) else {name: value}
+        for key in found.keys() - (NODES_ONLY if name == "ros__parameters" else set()):
+            if flat.setdefault(key, found[key]) != found[key]:
+                raise SettingsError(f"{key} is both {flat[key]!r} and {found[key]!r} in the file; give it once")
     return flat

@@ -1,6 +1,5 @@
 """Finds the cameras, the IMU, the calibration and the truth among the topics of a bag, which may be many files."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from esvo_py.clock import HostClock
-from esvo_py.data import IMU, Array, Finding
+from esvo_py.data import IMU, Array
 from esvo_py.errors import RecordingError
 from esvo_py.io import bag_files
 from esvo_py.io.bag_files import CHANNEL, DAMAGE, START, BagFile, Block, zstd
@@ -48,9 +47,9 @@ def _open_file(path: Path, stack: ExitStack) -> BagFile:
                 shutil.copyfileobj(source, target)
         except (EOFError, zstd.ZstdError) as error:
             raise RecordingError(f"{packed} is cut short or damaged ({error}); unpack what is left with zstd") from None
-    if path.suffix not in FILE_KINDS:
+    if path.suffix.lower() not in FILE_KINDS:
         raise RecordingError(f"{path} is not a bag; expected .bag, .mcap or .db3, or one of them as .zstd")
-    return FILE_KINDS[path.suffix](path, stack)
+    return FILE_KINDS[path.suffix.lower()](path, stack)
 
 
 class Bag:
@@ -62,12 +61,12 @@ class Bag:
         self._types = {name: kind for file in files for name, kind in file.topics.values()}
         self._load = lru_cache(maxsize=8)(self._load_block)
         self._clock = HostClock()  # of the left camera
-        self._findings: dict[str, Finding] = {}
+        self._source = Source([], truth=self._truth)
         if any(file.ros1 != self._ros1 for file in files):
             raise RecordingError(f"{files[0].path.parent} holds both ROS 1 and ROS 2 bags; name one of them")
         for file in files:
             if file.cut:
-                self._report_damage(file)
+                self._source.report_cut(file.path)
 
     def source(self) -> Source:
         """Left sorts before right, as cam0 does before cam1 and master before slave."""
@@ -83,9 +82,11 @@ class Bag:
             topics = sided
         cameras = [self._camera(topic, is_left=topic == topics[0]) for topic in topics]
         imus = [name for name in self._of_type("sensor_msgs/msg/Imu") if "right" not in name.lower()]
-        imu = max(imus, key=lambda name: len(os.path.commonprefix([name, *topics[:1]])), default=None)
-        imu_stream = Stream(imu, partial(self._imu, imu)) if imu else None
-        return Source(cameras, imu_stream, partial(self._rig, topics), self._truth, self._findings)
+        left = "".join(topics[:1]).split("/")
+        imu = max(imus, key=lambda name: sum(a == b for a, b in zip(name.split("/"), left)), default=None)
+        self._source.cameras, self._source.rig = cameras, partial(self._rig, topics)
+        self._source.imu = Stream(imu, partial(self._imu, imu)) if imu else None
+        return self._source
 
     def _of_type(self, kind: str) -> list[str]:
         return sorted(name for name in self._types if self._types[name] == kind)
@@ -118,14 +119,8 @@ class Bag:
         try:
             return file.read(Block(position, length, 0, 0, ()))
         except DAMAGE:
-            self._report_damage(file)
+            self._source.report_cut(file.path)
             return bag_files.pack_messages([])
-
-    def _report_damage(self, file: BagFile) -> None:
-        message = (
-            f"{file.path.name} is cut short or damaged, so only its whole messages are used; copy it again if you can"
-        )
-        self._findings[file.path.name] = Finding("cut", message)
 
     def _batches(self, topic: str, skip_us: int = 0) -> Iterator[tuple[Array, Array]]:
         """Bytes, and the table of this topic's messages in them. The first are never skipped: EVT3 counts from them."""
@@ -144,7 +139,7 @@ class Bag:
                 try:
                     rows = [(c, t, bag_files.decompress(data[a:b].tobytes(), "zstd")) for c, t, a, b in table.tolist()]
                 except DAMAGE:
-                    self._report_damage(file)
+                    self._source.report_cut(file.path)
                     continue
                 data, table = bag_files.pack_messages(rows)
             yield data, table
@@ -159,7 +154,7 @@ class Bag:
                 message = (
                     f"{lost} packets of {topic} are lost or damaged; lower the event rate or record to a faster disk"
                 )
-                self._findings[topic] = Finding("lost_packets", message)
+                self._source.report("lost_packets", topic, message)
             if is_left and len(events):
                 self._clock.observe(decoder.stamp_us, int(events["t"][-1]))
             yield events

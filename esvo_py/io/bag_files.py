@@ -81,7 +81,7 @@ class RecordFile(BagFile):
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
         super().__init__(path, stack)
-        self._file, self._size = stack.enter_context(path.open("rb", buffering=0)), path.stat().st_size  # noqa: SIM115
+        self._file, self._size = stack.enter_context(path.open("rb", buffering=0)), path.stat().st_size
         if self._bytes(0, len(self.magic)) != self.magic:
             raise RecordingError(f"{path} does not start as a {path.suffix} file does; check that it is one")
         try:

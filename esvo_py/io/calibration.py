@@ -1,14 +1,14 @@
 """Reads a stereo calibration in any of the field's dialects, and writes Kalibr's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import yaml
 
+from esvo_py import geometry
 from esvo_py.data import Array
 from esvo_py.errors import CalibrationError
 from esvo_py.io.documents import read_document
@@ -25,7 +25,7 @@ def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
     """From a file or a folder. `size` is the sensor's, for a file that does not store it."""
     path = Path(path)
     if path.is_dir():
-        rig = find_rig(path, size)
+        rig = find_rig(path.iterdir(), size)
         if rig is None:
             raise CalibrationError(f"{path} holds no stereo calibration; name the file, such as Kalibr's camchain.yaml")
         return rig
@@ -38,19 +38,13 @@ def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
     return rig
 
 
-def find_rig(folder: Path, size: tuple[int, int] | None = None, hint: str = "") -> Rig | None:
-    """The calibration in a folder. Of several that differ, the one whose name holds `hint` is taken."""
-    rigs = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in SUFFIXES and _may_be_calibration(path) and (rig := _from_file(path, size)):
-            rigs[path.name] = rig
-    rigs = {name: rig for name, rig in rigs.items() if "_cad_" not in name} or rigs  # drawings, not measurements
-    rigs = {name: rig for name, rig in rigs.items() if hint in name} or rigs
+def find_rig(files: Iterable[Path], size: tuple[int, int] | None = None) -> Rig | None:
+    """The calibration among some files. If several agree, one with an IMU is preferred."""
+    rigs = {path: rig for path in sorted(files) if _may_be_calibration(path) and (rig := _from_file(path, size))}
+    rigs = {path: rig for path, rig in rigs.items() if "_cad_" not in path.name} or rigs  # drawings, not measurements
     best = max(rigs.values(), key=lambda rig: rig.T_left_imu is not None, default=None)
     if best and not all(same_cameras(best, rig) for rig in rigs.values()):
-        raise CalibrationError(
-            f"{folder} holds calibrations that differ ({', '.join(rigs)}); name one with --calibration"
-        )
+        raise CalibrationError(f"these calibrations differ: {', '.join(map(str, rigs))}; name one with --calibration")
     return best
 
 
@@ -130,12 +124,9 @@ def transform(entry: Document, key: str) -> Array:
     return np.vstack([numbers(entry, key, 12, 16)[:12].reshape(3, 4), (0, 0, 0, 1)])
 
 
-def basalt_pose(entry: Document) -> Array:
-    """A 4x4 matrix from px, py, pz, qx, qy, qz, qw."""
-    axis = np.array([entry[name] for name in ("qx", "qy", "qz")], float)
-    sine = np.linalg.norm(axis)
-    R = cv2.Rodrigues(axis * 2 * np.arctan2(sine, entry["qw"]) / (sine or 1))[0]
-    return _rigid(R, [entry[name] for name in ("px", "py", "pz")])
+def _basalt_pose(entry: Document) -> Array:
+    position, quaternion = ([entry[kind + axis] for axis in axes] for kind, axes in (("p", "xyz"), ("q", "xyzw")))
+    return _rigid(geometry.from_quaternion(np.array(quaternion, float)), position)
 
 
 def make_camera(size: Any, intrinsics: Array, model: str, distortion: Array) -> Camera:
@@ -152,12 +143,12 @@ def make_camera(size: Any, intrinsics: Array, model: str, distortion: Array) -> 
 
 
 def _rigid(R: Array, t: Any) -> Array:
-    return np.vstack([np.column_stack([np.reshape(R, (3, 3)), t]), (0, 0, 0, 1)])
+    return geometry.transform(np.reshape(R, (3, 3)), t)
 
 
 def _may_be_calibration(path: Path) -> bool:
     """Spares parsing the other files of a folder, which may be large or broken."""
-    if not path.is_file():
+    if path.suffix.lower() not in SUFFIXES or not path.is_file():
         return False
     with path.open("rb") as file:
         start = file.read(1 << 16)
@@ -258,7 +249,7 @@ def _basalt(document: Document) -> Rig:
         distortion = [] if model == "pinhole" else [values.get(f"k{i}", 0) for i in (1, 2, 3, 4)]
         intrinsics = np.array([values[name] for name in ("fx", "fy", "cx", "cy")], float)
         cameras.append(make_camera(size, intrinsics, model, np.array(distortion, float)))
-    T_imu_left, T_imu_right = map(basalt_pose, document["T_imu_cam"][-2:])
+    T_imu_left, T_imu_right = map(_basalt_pose, document["T_imu_cam"][-2:])
     return Rig(cameras[0], cameras[1], np.linalg.inv(T_imu_right) @ T_imu_left, np.linalg.inv(T_imu_left))
 
 
@@ -306,7 +297,7 @@ def _opencv(document: Document, size: tuple[int, int] | None) -> Rig:
     ]
     if "image_width" in document:
         size = document["image_width"], document["image_height"]
-    corner = sum(K[[2, 5]] for K, _ in lenses)
+    corner = np.sum([K[[2, 5]] for K, _ in lenses], axis=0)
     size = size or min(SENSORS, key=lambda sensor: float(np.abs(corner - sensor).sum()))
     model = document.get("distortion_model", "radtan")
     left, right = (make_camera(size, K, model, distortion) for K, distortion in lenses)

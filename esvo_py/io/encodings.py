@@ -4,6 +4,8 @@ Each takes `data` (read-only bytes), `packets` (PACKET records that say where th
 carries over between packets, and `out`, which has room for `capacity` events. It returns the number written.
 """
 
+from typing import Any
+
 import numpy as np
 
 from esvo_py.data import EVENT, Array
@@ -37,14 +39,12 @@ def new_state() -> Array:
 
 
 def join(parts: list[Array]) -> Array:
-    """EVENT arrays end to end. NumPy would copy records field by field, so they are viewed as plain bytes."""
-    if len(parts) == 1:
-        return parts[0]
-    return np.concatenate([part.view("V16") for part in parts]).view(EVENT) if parts else np.empty(0, EVENT)
+    """Record arrays end to end. NumPy would copy them field by field, so they are viewed as plain words."""
+    return parts[0] if len(parts) == 1 else np.concatenate([p.view(np.int64) for p in parts]).view(parts[0].dtype)
 
 
 @inline
-def _put(out: Array, n: int, t: int, x: int, y: int, p: int) -> int:
+def _put(out: Array, n: int, t: Any, x: Any, y: Any, p: Any) -> int:
     event = out[np.uint64(n)]  # unsigned, which spares the test for a negative index
     event.t, event.x, event.y, event.p = t, x, y, p
     return n + 1
@@ -126,9 +126,9 @@ def libcaer_cmp(data: Array, packets: Array, state: Array, out: Array) -> int:
             elif code == 2:
                 s.line = value & 0x7FF
             elif code == 1:
-                low = value
+                low = int(value)
             elif code == 0:
-                high = value << 12
+                high = int(value) << 12
             elif code == 4:
                 s.base, s.polarity = value & 0x7FF, value >> 11
             elif code == 5:
@@ -140,7 +140,7 @@ def libcaer_cmp(data: Array, packets: Array, state: Array, out: Array) -> int:
 
 
 @inline
-def _unwrap(near: int, value: int, bits: int) -> int:
+def _unwrap(near: int, value: Any, bits: int) -> int:
     """The number closest to `near` that ends in these bits: a small step back is no wrap."""
     half = 1 << (bits - 1)
     return near + ((value - near + half) & (2 * half - 1)) - half

@@ -113,7 +113,7 @@ def number_at(data: Array, at: int, width: int) -> int:
     """A little-endian integer; bytes past the end count as zero."""
     value = 0
     for i in range(min(width, len(data) - at)):
-        value |= np.int64(data[at + i]) << 8 * i
+        value |= int(np.int64(data[at + i])) << 8 * i
     return value
 
 

@@ -3,32 +3,37 @@
 Every rule looks at the records alone, so the result does not depend on how they were split into packets.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from esvo_py.data import EVENT, IMU, Array
+from esvo_py.data import EVENT, Array
+from esvo_py.errors import RecordingError
 from esvo_py.io.encodings import join
 from esvo_py.jit import inline, kernel
 from esvo_py.rig import MAX_SIDE_PX
 
 DISORDER_US = 50_000  # a record may come this late and still be sorted into place
 MAX_GAP_US = 600_000_000
-WITNESSES, WITNESS_STEP = 4096, 64  # an event that leaps ahead is believed if most of those after it agree
+MAX_EVENTS_PER_S = 200_000_000  # of one camera
+EVENT_WITNESSES, IMU_WITNESSES = 4096, 16  # a record that leaps ahead is believed if most of the next so many agree
 NEVER, FOREVER = -(1 << 62), 1 << 62
-TALLY = np.dtype([(name, "<i8") for name in ("newest", "outside", "backward", "stray")])
+REASONS = ("outside", "backward", "stray", "not_finite")
+OUTSIDE, BACKWARD, STRAY, NOT_FINITE = range(4)
 
 
 class Queue:
-    """Reads a stream as far as needed, and hands it out in order."""
+    """Reads a stream of EVENT or IMU as far as needed, drops what cannot be right, and hands out the rest in order."""
 
-    dtype: np.dtype
-
-    def __init__(self, batches: Iterator[Array]) -> None:
+    def __init__(
+        self, batches: Iterator[Array], dtype: np.dtype = EVENT, size: tuple[int, int] | None = None, shift_us: int = 0
+    ) -> None:
         self.newest_us, self.ended = NEVER, False
-        self._batches = batches
+        self.dropped = np.zeros(len(REASONS), np.int64)
+        self._batches, self._shift_us, self._nothing = batches, shift_us, np.empty(0, dtype)
+        self._is_events, self._size = dtype == EVENT, size or (MAX_SIDE_PX, MAX_SIDE_PX)
         self._parts: list[Array] = []  # in time order, none empty
+        self._undecided, self._held = self._nothing, 0
 
     @property
     def complete_us(self) -> int:
@@ -42,121 +47,86 @@ class Queue:
 
     def pull(self) -> None:
         """Reads one more batch."""
-        batch = next(self._batches, None)
-        self.ended = batch is None
-        records, in_order = self._screen(np.empty(0, self.dtype) if batch is None else batch)
+        batch = next(self._batches, self._nothing)
+        self.ended = batch is self._nothing
+        records, in_order = self._screen(batch)
+        self._held += len(records)
         if not in_order:
             earliest, parts = records["t"].min(), [records]
             while self._parts and self._parts[-1]["t"][-1] > earliest:
                 parts.insert(0, self._parts.pop())
-            records = self._join(parts)
+            records = join(parts)
             records = records.take(np.argsort(records["t"], kind="stable"))
         if len(records):
             self._parts.append(records)
             self.newest_us = int(records["t"][-1])
+        if self._held * 10**6 > MAX_EVENTS_PER_S * max(self.newest_us - self.next_us, DISORDER_US):
+            raise RecordingError(
+                f"a camera has over {MAX_EVENTS_PER_S // 10**6} million events a second; check the unit of its times"
+            )
 
     def take(self, until_us: int) -> Array:
         """Removes and returns the records before `until_us`."""
         taken = []
         while self.next_us < until_us:
             part = self._parts.pop(0)
-            count = part["t"].searchsorted(until_us)
+            count = int(part["t"].searchsorted(until_us))
             taken.append(part[:count])
+            self._held -= count
             if count < len(part):
                 self._parts.insert(0, part[count:])
-        return self._join(taken)
+        return join(taken or [self._nothing])
 
     def _screen(self, batch: Array) -> tuple[Array, bool]:
         """The records to keep, and whether they follow the earlier ones in order."""
-        raise NotImplementedError
-
-    def _join(self, parts: list[Array]) -> Array:
-        raise NotImplementedError
-
-
-class EventQueue(Queue):
-    """Drops events outside the sensor, far in the past or far in the future, and adds `shift_us` to the rest."""
-
-    dtype = EVENT
-
-    def __init__(self, batches: Iterator[Array], size: tuple[int, int] | None, shift_us: int = 0) -> None:
-        super().__init__(batches)
-        self._size, self._shift_us = size or (MAX_SIDE_PX, MAX_SIDE_PX), shift_us
-        self._undecided = np.empty(0, EVENT)
-        self._tally = np.array([(NEVER, 0, 0, 0)], TALLY)
-
-    @property
-    def dropped(self) -> Counter[str]:
-        """Events by reason."""
-        return +Counter({name: int(self._tally[name][0]) for name in ("outside", "backward", "stray")})
-
-    def _screen(self, batch: Array) -> tuple[Array, bool]:
         if self._shift_us:
             batch["t"] += self._shift_us
-        events = join([self._undecided, batch]) if len(self._undecided) else batch
-        kept, judged, in_order = _screen_events(events, *self._size, self.ended, self._tally)
-        self._undecided = events[judged:]
-        return events[:kept], in_order
-
-    def _join(self, parts: list[Array]) -> Array:
-        return join(parts)
-
-
-class ImuQueue(Queue):
-    """Drops samples that are not finite or not near the cameras' time, `around_us`, which the reader keeps current."""
-
-    dtype = IMU
-
-    def __init__(self, batches: Iterator[Array], around_us: int) -> None:
-        super().__init__(batches)
-        self.around_us, self.dropped = around_us, 0
-
-    def _screen(self, batch: Array) -> tuple[Array, bool]:
-        usable = np.isfinite(batch["gyro"] + batch["accel"]).all(1) & (batch["t"] < self.around_us + MAX_GAP_US)
-        samples = batch[usable]
-        newest = np.maximum.accumulate(np.concatenate(([self.newest_us], samples["t"])))[:-1]
-        in_order = bool((samples["t"] >= newest).all())
-        if not in_order:
-            samples = samples[samples["t"] >= newest - DISORDER_US]
-        self.dropped += len(batch) - len(samples)
-        return samples, in_order or not len(samples)
-
-    def _join(self, parts: list[Array]) -> Array:
-        return np.frombuffer(bytearray().join(part.tobytes() for part in parts), IMU)
+        if not self._is_events and not (finite := np.isfinite(batch["gyro"]) & np.isfinite(batch["accel"])).all():
+            batch = batch[finite.all(1)]
+            self.dropped[NOT_FINITE] += len(finite) - len(batch)
+        records = join([self._undecided, batch]) if len(self._undecided) else batch
+        words = records.view(np.int64).reshape(-1, records.itemsize // 8)
+        limits = (*self._size, EVENT_WITNESSES) if self._is_events else (1 << 16, 1 << 16, IMU_WITNESSES)
+        kept, judged, in_order = _screen(words, *limits, self.ended, self.newest_us, self.dropped)
+        self._undecided = records[judged:]
+        return records[:kept], in_order
 
 
 @inline
-def _is_stray(events: Array, i: int) -> bool:
-    votes, t = 0, events[i].t
-    for j in range(i + 1, min(i + WITNESSES, len(events)), 1 + min(len(events) - i, WITNESSES) // WITNESS_STEP):
-        votes += -1 if t - DISORDER_US <= events[j].t <= t + MAX_GAP_US else 1
+def _is_stray(words: Array, i: int, witnesses: int) -> bool:
+    votes, t, end = 0, words[i, 0], min(i + witnesses, len(words))
+    for j in range(i + 1, end, 1 + (end - i) // 64):
+        votes += -1 if t - DISORDER_US <= words[j, 0] <= t + MAX_GAP_US else 1
     return votes > 0
 
 
 @kernel
-def _screen_events(events: Array, width: int, height: int, ended: bool, tallies: Array) -> tuple[int, int, bool]:
-    """Moves the good events to the front. Returns their number, the number judged, and whether they are in order."""
-    tally = tallies[0]
-    kept, judged, newest, in_order = 0, len(events), tally.newest, True
-    for i in range(len(events)):
-        t = events[i].t
-        if events[i].x >= width or events[i].y >= height:
-            tally.outside += 1
+def _screen(
+    words: Array, width: int, height: int, witnesses: int, ended: bool, newest: int, dropped: Array
+) -> tuple[int, int, bool]:
+    """Moves the good records to the front. Returns their number, the number judged, and whether they are in order.
+
+    `words` has a row of int64 per record: its time and then, for an event, x and y in the low 32 bits.
+    """
+    kept, in_order = 0, True
+    for i in range(len(words)):
+        t = words[i, 0]
+        if words[i, 1] & 0xFFFF >= width or words[i, 1] >> 16 & 0xFFFF >= height:
+            dropped[OUTSIDE] += 1
             continue
-        if t < newest - DISORDER_US:
-            tally.backward += 1
+        if t < newest - DISORDER_US or t <= NEVER // 2:
+            dropped[BACKWARD] += 1
             continue
         if t > newest + DISORDER_US:
-            if i + WITNESSES > len(events) and not ended:
-                judged = i
-                break
-            if abs(t) >= FOREVER // 2 or (newest != NEVER and t > newest + MAX_GAP_US) or _is_stray(events, i):
-                tally.stray += 1
+            if i + witnesses > len(words) and not ended:
+                return kept, i, in_order
+            if t > (FOREVER // 2 if newest == NEVER else newest + MAX_GAP_US) or _is_stray(words, i, witnesses):
+                dropped[STRAY] += 1
                 continue
         in_order &= t >= newest
         newest = max(newest, t)
         if kept != i:
-            events[kept] = events[i]
+            for column in range(words.shape[1]):
+                words[kept, column] = words[i, column]
         kept += 1
-    tally.newest = newest
-    return kept, judged, in_order
+    return kept, len(words), in_order

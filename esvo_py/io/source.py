@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from esvo_py.data import Array, Finding
 from esvo_py.rig import Rig
@@ -27,3 +28,21 @@ class Source:
     rig: Callable[[], Rig | None] = lambda: None
     truth: Callable[[], Array | None] = lambda: None  # TUM rows of the left event camera
     findings: dict[str, Finding] = field(default_factory=dict)  # by subject; a reader may add to them as it reads
+
+    def add_right(self, other: "Source") -> None:
+        """Takes the camera of a second file. From then on the two share their findings."""
+        self.cameras += other.cameras
+        self.findings.update(other.findings)
+        other.findings = self.findings
+        if len({camera.name for camera in self.cameras}) == 1:
+            for camera, side in zip(self.cameras, ("left", "right")):
+                camera.name += f" ({side})"
+
+    def report(self, kind: str, subject: str, message: str) -> None:
+        """Notes a finding, in place of an earlier one of this kind about this subject."""
+        self.findings[f"{kind} {subject}"] = Finding(kind, message)
+
+    def report_cut(self, path: Path) -> None:
+        """Notes that a file ends early or has a part that cannot be read."""
+        message = f"{path.name} is cut short or damaged, so only what is whole is used; copy it again if you can"
+        self.report("cut", path.name, message)
