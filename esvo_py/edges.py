@@ -17,7 +17,8 @@ NX, NY = 3, 4  # the unit normal, towards the bright side
 SLOPE = 5  # change of RHO per unit of normalised length along the tangent (-NY, NX)
 LAG = 6  # pixels by which events trail the edge, as a pixel needs some contrast before it fires
 VARIANCE, RHO_VARIANCE = 7, 8  # of the position along the normal, in pixels squared, and of RHO
-EDGE_COLUMNS = 9
+SAY = 9  # up to 1: how much the edge may pull on the pose
+EDGE_COLUMNS = 10
 
 # Columns of `project`'s result; they reuse RHO, NX and NY. RHO is negative for an edge that is out of view.
 U, V, FLOW_U, FLOW_V = 0, 1, 5, 7
@@ -25,8 +26,8 @@ U, V, FLOW_U, FLOW_V = 0, 1, 5, 7
 # Columns of the sums that `observe` keeps for each edge: r is an event's distance from the edge, s its place along it.
 COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS = range(8)
 
-MISALIGNMENT_TERMS, SHARED_TERMS = 11, 3
-COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 3, 5, 6, 8  # the terms that move the centre of the right image
+MISALIGNMENT_TERMS = 8
+COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
 HALF_LENGTH_PX = 2.5
 EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
 CELL_PX = 8
@@ -36,23 +37,21 @@ LONGEST_SWEEP_PX = 40.0
 
 @inline
 def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float) -> tuple[float, ...]:
-    """How far each term moves an edge along (nx, ny), given its flow that way in pixels a second.
+    """How far each term moves a right-camera edge along (nx, ny), given its flow that way in pixels a second.
 
-    The terms are errors of the calibration, in pixels: fx, fy and radial distortion of both cameras; then the right
-    one's cx, fx, yaw, pitch, roll, cy and fy; and last its delay, in milliseconds.
+    The terms are errors of cx, fx, yaw, pitch, roll, cy and fy, in pixels, and the camera's delay, in milliseconds.
     """
     nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
-    out, roll = nx * x + ny * y, ny * x - nx * y
-    return nx * x, ny * y, out * (x * x + y * y), nx, nx * x, nx + out * x, ny + out * y, roll, ny, ny * y, -1e-3 * flow
+    outward = nx * x + ny * y
+    return nx, nx * x, nx + outward * x, ny + outward * y, ny * x - nx * y, ny, ny * y, -1e-3 * flow
 
 
 @inline
-def misalignment_shift(terms: Array, side: int, x: float, y: float, nx: float, ny: float, flow: float) -> float:
-    """The sum of one camera's terms, in pixels along (nx, ny)."""
+def misalignment_shift(terms: Array, x: float, y: float, nx: float, ny: float, flow: float) -> float:
+    """The sum of all terms, in pixels along (nx, ny)."""
     b = misalignment_basis(x, y, nx, ny, flow)
-    right = terms[3] * b[3] + terms[4] * b[4] + terms[5] * b[5] + terms[6] * b[6]
-    right += terms[7] * b[7] + terms[8] * b[8] + terms[9] * b[9] + terms[10] * b[10]
-    return terms[0] * b[0] + terms[1] * b[1] + terms[2] * b[2] + side * right
+    shift = terms[0] * b[0] + terms[1] * b[1] + terms[2] * b[2] + terms[3] * b[3]
+    return shift + terms[4] * b[4] + terms[5] * b[5] + terms[6] * b[6] + terms[7] * b[7]
 
 
 @inline
@@ -98,8 +97,8 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
         for k in range(6):
             flow_u += focal * along_x[k] * twist[k]
             flow_v += focal * along_y[k] * twist[k]
-        u = focal * x + cx + misalignment_shift(misalignment, side, x, y, 1.0, 0.0, flow_u)
-        v = focal * y + cy + misalignment_shift(misalignment, side, x, y, 0.0, 1.0, flow_v)
+        u = focal * x + cx + side * misalignment_shift(misalignment, x, y, 1.0, 0.0, flow_u)
+        v = focal * y + cy + side * misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
         inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
         seen[i, U], seen[i, V], seen[i, RHO] = u, v, rho if inside else -1
         seen[i, NX], seen[i, NY], seen[i, LAG] = nx * length, ny * length, edges[i, LAG]

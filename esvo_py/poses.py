@@ -5,6 +5,7 @@ from bisect import bisect_left
 import numpy as np
 
 from esvo_py.data import SLICE_US, Array, Frame, Motion, State
+from esvo_py.errors import SettingsError
 from esvo_py.geometry import R_BODY_OPTICAL, from_quaternion, inverse, moved, rotation_vector, transform
 
 LONGEST_GAP_US = 500_000  # poses further apart are not interpolated
@@ -40,6 +41,12 @@ class GivenPoses:
     def latest_us(self) -> int:
         """The last pose's time, or -1."""
         return self._times[-1] if self._times else -1
+
+    def check_overlap(self, first_us: int, last_us: int) -> None:
+        """Raises unless some of the poses fall within a recording."""
+        if not self._times or self._times[0] > last_us or self._times[-1] < first_us:
+            span = f"{first_us / 1e6:.1f} to {last_us / 1e6:.1f} s"
+            raise SettingsError(f"no pose falls within the recording, {span}; stamp the poses in seconds of its clock")
 
     def motions(self, frame: Frame) -> list[Motion]:
         """The motions of those of the frame's slices that the poses cover. Earlier poses are forgotten."""

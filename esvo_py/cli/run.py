@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,10 @@ def run(args: argparse.Namespace) -> None:
     poses = args.poses if args.poses in (None, "static") else GivenPoses.from_rows(results.read_poses(Path(args.poses)))
     with open_recording(args.recording, args.right) as recording, ExitStack() as closing:
         rig = rig_for(recording, args.calibration, mono=settings.mapper == "rays" and isinstance(poses, GivenPoses))
+        if isinstance(poses, GivenPoses):
+            poses.check_overlap(recording.first_us, recording.last_us)
         pipeline, chunks = Pipeline(rig, settings, poses), recording.chunks(args.start, args.duration)
+        chunks = chain(list(islice(chunks, 1)), chunks)  # bad input must fail before it costs earlier results
         results.prepare_output(folder, args.overwrite)
         summary: dict[str, Any] = {"settings": asdict(settings), "recording": str(args.recording)}
         trajectory, moments, states = results.TrajectoryWriter(folder), results.Moments(folder), StateLog()

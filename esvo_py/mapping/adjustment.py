@@ -23,7 +23,7 @@ SHIFT_WEIGHT = 1.0  # per pixel squared; it only damps the step
 LEAST_DISPARITY_PX = 0.02
 
 # Columns of a linearised sighting.
-ERROR, ROBUST_WEIGHT, BY_POINT, BY_POSE, BY_MISALIGNMENT, KEYFRAME, SIDE = 0, 1, 2, 5, 11, 22, 23
+ERROR, ROBUST_WEIGHT, BY_POINT, BY_POSE, BY_MISALIGNMENT, KEYFRAME, SIDE = 0, 1, 2, 5, 11, 19, 20
 
 
 @kernel
@@ -53,11 +53,11 @@ def linearise(
             offset, rho = side * pinhole[3], point.rho * scale
             x, y = X * scale - offset * rho, Y * scale
             error = sightings[k, side, POSITION] - focal * (nx * x + ny * y) - polarity * point.lag
-            flow = sightings[k, side, FLOW]
-            error -= e.misalignment_shift(misalignment, side, x, y, nx, ny, flow)
-            basis = e.misalignment_basis(x, y, nx, ny, flow)
-            for j in range(e.MISALIGNMENT_TERMS):
-                rows[n, BY_MISALIGNMENT + j] = basis[j] if side or j < e.SHARED_TERMS else 0.0
+            if side:
+                basis = e.misalignment_basis(x, y, nx, ny, sightings[k, side, FLOW])
+                for j in range(e.MISALIGNMENT_TERMS):
+                    rows[n, BY_MISALIGNMENT + j] = basis[j]
+                    error -= basis[j] * misalignment[j]
             by_pose = e.pose_jacobian(x, y, rho, nx, ny, offset)
             for j in range(6):
                 rows[n, BY_POSE + j] = focal * by_pose[j]
@@ -133,12 +133,14 @@ def reduce_to_poses(
     rows, L = np.empty((2 * keyframes, SIDE + 1)), np.empty((3, 4))
     for i, slot in enumerate(slots):
         n = linearise(points[slot], sightings[slot], T_rect_world, misalignment, pinhole, rows, L)
+        say = points[slot].say
         for axis in range(3):
-            B[3 * i + axis, size - 1] = L[axis, 3]
+            B[3 * i + axis, size - 1] = L[axis, 3] * math.sqrt(say)
         for row in range(n):
-            weight, pose = rows[row, ROBUST_WEIGHT], np.uint64(6 * rows[row, KEYFRAME])
+            weight, pose = say * rows[row, ROBUST_WEIGHT], np.uint64(6 * rows[row, KEYFRAME])
             a, b, c = forward(L, rows[row, BY_POINT], rows[row, BY_POINT + 1], rows[row, BY_POINT + 2])
-            for j in range(6 + (e.MISALIGNMENT_TERMS if rows[row, SIDE] else e.SHARED_TERMS)):
+            a, b, c = a / math.sqrt(say), b / math.sqrt(say), c / math.sqrt(say)
+            for j in range(6 + e.MISALIGNMENT_TERMS if rows[row, SIDE] else 6):
                 at = pose + np.uint64(j) if j < 6 else np.uint64(terms + j - 6)
                 w = weight * rows[row, BY_POSE + j]
                 B[3 * i, at] += w * a
@@ -148,6 +150,7 @@ def reduce_to_poses(
                 if j < 6:
                     for m in range(6):
                         A[at, pose + np.uint64(m)] += w * rows[row, BY_POSE + m]
-                for m in range(e.MISALIGNMENT_TERMS):
-                    A[at, np.uint64(terms + m)] += w * rows[row, BY_MISALIGNMENT + m]
+                if rows[row, SIDE]:
+                    for m in range(e.MISALIGNMENT_TERMS):
+                        A[at, np.uint64(terms + m)] += w * rows[row, BY_MISALIGNMENT + m]
     return A, B

@@ -15,7 +15,7 @@ def survey(frame: Frame) -> tuple[float, bool] | None:
     None if the frame shows too little to tell.
     """
     spacing_px = frame.left.shape[1] / 40
-    pixels = births.find_edges(frame.left, np.empty((0, 8), np.float32), spacing_px, PROBES)[:, :2].astype(np.int32)
+    pixels = births.fresh_edges(frame.left, spacing_px, PROBES)[:, :2].astype(np.int32)
     widest = matching.widest_disparity(frame.left.shape[1])
     trials = np.array(
         [

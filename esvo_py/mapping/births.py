@@ -11,10 +11,10 @@ from esvo_py.mapping import matching
 from esvo_py.mapping.points import USUAL_LAG_PX, new_points
 from esvo_py.rig import Rectified
 
-FRESH = 70  # of 127
+FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
 CELL_PX = 4
 TENSOR_HALF_PX = 3
-LEAST_COHERENCE = 0.4
+LEAST_COHERENCE = 0.3
 PATCH_HALF_PX = 5
 LEAST_SCORE, LEAST_MARGIN = 0.55, 0.08
 DISPARITY_SIGMA_PX = 0.5
@@ -51,7 +51,7 @@ def edge_normal(surface: Array, u: int, v: int) -> tuple[float, float, float]:
 
 
 @kernel
-def find_edges(surface: Array, seen: Array, spacing_px: float, most: int) -> Array:
+def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh: int) -> Array:
     """Rows u, v, nx, ny of the freshest pixels on straight edges, at least `spacing_px` from each other and `seen`."""
     height, width = surface.shape
     taken = np.zeros((height, width), np.uint8)
@@ -68,7 +68,7 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int) -> Arr
     for v in range(border, height - border):
         for u in range(border, width - border):
             value = surface[np.uint64(v), np.uint64(u)]
-            if abs(value) > FRESH and not taken[v, u] & (1 if value > 0 else 2):
+            if abs(value) > fresh and not taken[v, u] & (1 if value > 0 else 2):
                 cell = v // CELL_PX * columns + u // CELL_PX
                 if abs(value) > offers[cell, 0]:
                     offers[cell, 0], offers[cell, 1], offers[cell, 2] = abs(value), u, v
@@ -77,7 +77,7 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int) -> Arr
         offers[cell, 3], heads[offers[cell, 0]] = heads[offers[cell, 0]], cell
 
     found, n, tries = np.empty((most, 4)), 0, 0
-    for freshness in range(128, FRESH, -1):
+    for freshness in range(128, fresh, -1):
         cell = heads[freshness]
         while cell >= 0 and n < most and tries < 3 * most:
             u, v, cell = offers[cell, 1], offers[cell, 2], offers[cell, 3]
@@ -90,6 +90,11 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int) -> Arr
                     claim(taken, float(u), float(v), spacing_px, polarity)
                     n += 1
     return found[:n]
+
+
+def fresh_edges(surface: Array, spacing_px: float, most: int) -> Array:
+    """`find_edges` where neither a map nor the motion is known."""
+    return find_edges(surface, np.empty((0, 8), np.float32), spacing_px, most, FRESH)
 
 
 def triangulate(
@@ -108,9 +113,11 @@ def triangulate(
     # Where the motion is known, it tells the bright side more surely than the trail does.
     moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])
     flow = np.sum(normals * (moving[:, :2] - rays * moving[:, 2:]), axis=1)
-    polarity = np.sign(frame.left[pixels[:, 1], pixels[:, 0]])
-    normals[flow * polarity > 0] *= -1
-    rays -= normals * (polarity[:, None] * USUAL_LAG_PX / focal)
+    values = frame.left[pixels[:, 1], pixels[:, 0]]
+    age_s = frame.decay_s * np.log(127 / np.abs(values))
+    rays += normals * np.clip(flow * age_s, -2 / focal, 2 / focal)[:, None]
+    normals[flow * values > 0] *= -1
+    rays -= normals * (np.sign(values)[:, None] * USUAL_LAG_PX / focal)
 
     # An edge along the baseline is matched only by its surroundings; motion gives it a depth later.
     sigma_px = DISPARITY_SIGMA_PX / np.maximum(np.abs(normals[:, 0]), 0.3)

@@ -10,6 +10,7 @@ from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.drawing import agree_with_neighbours
 from esvo_py.mapping.methods import Poses
 from esvo_py.mapping.recovery import relocate
+from esvo_py.mapping.say import share_say
 from esvo_py.mapping.window import Window
 from esvo_py.rig import Rectified
 from esvo_py.settings import Settings
@@ -50,9 +51,11 @@ class BlockMapper:
 
     def provisional_edges(self, frame: Frame, twist: Array) -> Array:
         """Edges from this frame alone, for a tracker that has no map. The map is not changed."""
-        found = births.find_edges(frame.left, np.empty((0, 8), np.float32), LEAST_SPACING_PX, self._budget // 3)
+        found = births.fresh_edges(frame.left, LEAST_SPACING_PX, self._budget // 3)
         born = births.triangulate(frame, found, np.eye(4), twist, self.window.misalignment, self._rectified)
-        return points.view(born, np.eye(4), self._rectified.pinhole)[1]
+        edges = points.view(born, np.eye(4), self._rectified.pinhole)[1]
+        edges[:, e.SAY] = share_say(edges, np.zeros(len(edges)), self._rectified)
+        return edges
 
     def recover(self, frame: Frame, T_world_rect: Array, twist: Array) -> Array | None:
         """After a loss, the correction that puts a guessed pose back into the map, or None if nothing fits."""
@@ -106,7 +109,7 @@ class BlockMapper:
 
     def _keyframe_is_due(self) -> bool:
         waited_us = len(self._since_keyframe) * SLICE_US
-        soonest_us = FRAME_US if len(self.window) < 6 else KEYFRAME_US[0]
+        soonest_us = FRAME_US if len(self.window) < 6 or self._travel_px > 30 else KEYFRAME_US[0]
         return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and self._travel_px >= KEYFRAME_TRAVEL_PX)
 
     def _make_keyframe(self) -> Array:
@@ -158,7 +161,8 @@ class BlockMapper:
         seen = self._project(T_world_rect, twist, 0)
         in_view = np.count_nonzero(seen[:, e.RHO] >= 0)
         self._spacing_px = max(self._spacing_px * (1.05 if in_view > 0.9 * self._budget else 0.98), LEAST_SPACING_PX)
-        found = births.find_edges(frame.left, seen, self._spacing_px, max(min(most, self._budget - in_view), 0))
+        fresh = births.RECENT if frame.slices[-1].structure > 0.6 else births.FRESH
+        found = births.find_edges(frame.left, seen, self._spacing_px, max(min(most, self._budget - in_view), 0), fresh)
         born = births.triangulate(frame, found, T_world_rect, twist, self.window.misalignment, self._rectified)
 
         if (lacking := len(born) - np.count_nonzero(self._points["health"] < 1)) > 0:
@@ -167,6 +171,8 @@ class BlockMapper:
             self._remove(np.argsort(worth, kind="stable")[:lacking])
         self._points[np.flatnonzero(self._points["health"] < 1)[: len(born)]] = born
         self._look_from(T_world_rect)
+        say = share_say(self.edges, self._points["confirmed"][self._slots], self._rectified)
+        self._points["say"][self._slots] = self.edges[:, e.SAY] = say
 
     def _trust(self, slots: Array, edges: Array) -> None:
         sure = edges[:, e.RHO_VARIANCE] < (TRUSTED_SIGMA * edges[:, e.RHO]) ** 2

@@ -19,6 +19,7 @@ POINT = np.dtype(
         *((name, "f8") for name in ("shift", "rho", "lag", "turn", "slope")),
         ("matched_rho", "f8"),  # what block matching said, and with what inverse variance
         ("matched_weight", "f8"),
+        ("say", "f8"),  # as in an EdgeMap
         ("covariance", "f8", 3),  # of shift, of shift with rho, of rho
         ("direction", "f8", 5),  # normal equations of turn and slope: three of the matrix, two of the right side
         ("health", "i8"),  # rises with each keyframe that confirms the point; a slot under 1 is free
@@ -55,7 +56,7 @@ def new_points(
     points["rho"] = points["matched_rho"] = rho
     points["matched_weight"] = 1 / rho_variance
     points["covariance"][:, 0], points["covariance"][:, 2] = (0.7 / focal) ** 2, rho_variance
-    points["lag"], points["health"] = USUAL_LAG_PX, 2
+    points["lag"], points["health"], points["say"] = USUAL_LAG_PX, 2, 1
     return points
 
 
@@ -93,7 +94,7 @@ def view(points: Array, T_rect_world: Array, pinhole: Array) -> tuple[Array, Arr
         edges[n, e.SLOPE], edges[n, e.LAG] = (point.slope - rho * dz) / length, point.lag
         edges[n, e.VARIANCE] = by_shift * (by_shift * c[0] + 2 * by_rho * c[1]) + by_rho * by_rho * c[2]
         edges[n, e.RHO_VARIANCE] = c[2] * ((1 - rho * oz) / z) ** 2
-        slots[n] = slot
+        slots[n], edges[n, e.SAY] = slot, point.say
         n += 1
     return slots[:n], edges[:n]
 

@@ -67,7 +67,7 @@ class Mapper:
             self._image = self._method.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
             if self._image and self._poses != "tracked":
                 self._keep_points(self._image)
-        return self._edge_map(frame, self._block.edges, False)
+        return self._edge_map(frame, self._block.edges, False) if self._poses == "tracked" else None
 
     def depth(self) -> DepthImage | None:
         """The depth at the last frame, or None if its pose is unknown or the method made no image of it."""
@@ -149,4 +149,5 @@ class Mapper:
 
     def _edge_map(self, frame: Frame, edges: Array, provisional: bool) -> EdgeMap:
         misalignment = self._block.window.misalignment
-        return EdgeMap(frame.t_us, edges, self._T_odom_rect, self._T_world_odom, misalignment, self._epoch, provisional)
+        poses = self._T_odom_rect, self._T_world_odom
+        return EdgeMap(frame.t_us, edges, *poses, misalignment, frame.decay_s, self._epoch, provisional)

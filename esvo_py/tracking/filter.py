@@ -30,12 +30,13 @@ IMU_DRIFT = np.repeat([1e-4, 2e-3, 2e-3], 3) ** 2
 class MotionFilter:
     """Jerk is white noise whose strength follows how much the accelerations have had to be corrected lately."""
 
-    def __init__(self, T_odom_rect: Array, t_us: int, speed_sigma: float) -> None:
+    def __init__(self, T_odom_rect: Array, t_us: int, sigma: Array) -> None:
+        """`sigma` is the uncertainty of position, angle, velocity and turn rate."""
         self.R, self.t_us = T_odom_rect[:3, :3], t_us
         self.x = np.zeros(SIZE)  # the ANGLE part stays zero; R holds the attitude
         self.x[POSITION] = T_odom_rect[:3, 3]
         self.P = np.diag(START_SIGMA**2)
-        self.P[VELOCITY, VELOCITY] *= speed_sigma**2
+        self.P[:12, :12] = np.diag(np.repeat(sigma, 3) ** 2)
         self._jerk = np.sqrt(LEAST_JERK * MOST_JERK)
         self._corrected = np.zeros(6)
 

@@ -13,6 +13,7 @@ TRIAL_SLICES = 50
 LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample
 NOISE_MEMORY = 0.02
 GATE = 40.0  # on the squared normalised innovation of six values
+SPIKE = np.repeat([1.0, 10.0], 3)
 MOST_REFUSED = 0.3
 LARGEST_BIAS = 0.15, 1.5
 TURNING = 0.15
@@ -94,6 +95,8 @@ class Inertial:
 
         refused = innovation @ np.linalg.solve(H @ motion.P @ H.T + noise, innovation) > GATE
         self._refused += 0.05 * (refused - self._refused)
+        if refused and (np.abs(innovation) > SPIKE).any():
+            self.finding = Finding("imu_spikes", "single IMU samples are far off and are left out; check its cable")
         if not refused:
             motion.update(H, innovation, noise)
         biases = np.abs(motion.x[f.GYRO_BIAS]).max(), np.abs(motion.x[f.ACCEL_BIAS]).max()

@@ -16,12 +16,12 @@ from esvo_py.tracking import vision
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial
 from esvo_py.tracking.lock import Lock
+from esvo_py.tracking.pace import Pace
 
 UP = np.array([0.0, 0, 1])
 FEWEST_EDGES = 30
 KEPT_SLICES, TRIAL_SLICES = 30, 3
-START_FLOW = 1.0  # how fast the image may be moving at a cold start, in focal lengths a second
-REST_FLOW = 0.06  # under this, a silence means that the camera has stopped, not that the light has gone
+START_PX, TRAIL_PX, TRANS = 0.1, 4.0, 0.5
 STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
 PATIENCE_US = 60_000  # without a lock, before tracking ends
 DEAD_RECKONING_US = 3_000_000
@@ -35,14 +35,14 @@ class Tracker:
 
     def __init__(self, rig: Rig, settings: Settings) -> None:
         self._rectified, self._inertial, self._most_events = rig.rectified, Inertial(rig), settings.events_per_slice
-        self._filter = self._last_good = MotionFilter(np.eye(4), 0, 1.0)
+        self._filter = self._last_good = MotionFilter(np.eye(4), 0, np.ones(4))
         self._map: EdgeMap | None = None
         self._offer: EdgeMap | None = None
         self._slices: deque[Slice] = deque(maxlen=KEPT_SLICES)
         self._lock, self._faint_lock = Lock(0.6), Lock(0.95)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
         self._travelled = np.zeros(6)
-        self._up, self._slow = UP, False
+        self._up, self._pace = UP, Pace()
 
     def set_map(self, edge_map: EdgeMap) -> None:
         """Takes the mapper's latest map."""
@@ -88,7 +88,10 @@ class Tracker:
         up = self._inertial.up(np.concatenate([piece.imu for piece in self._slices])) if first else None
         level = np.eye(3) if up is None else rotation_between(offer.T_odom_rect[:3, :3] @ up, UP)
         offer = replace(offer, T_odom_rect=transform(level) @ offer.T_odom_rect)
-        trial, lock = MotionFilter(offer.T_odom_rect, offer.t_us, START_FLOW / offer.edges[:, e.RHO].mean()), Lock(0.6)
+        depth = 1 / np.median(offer.edges[:, e.RHO])
+        sigma = np.outer((START_PX, TRAIL_PX / offer.decay_s), (depth * TRANS, 1)).ravel() / self._rectified.K[0, 0]
+        trial, lock = MotionFilter(offer.T_odom_rect, offer.t_us, sigma), Lock(0.6)
+        trial.x[f.TWIST] = self._filter.x[f.TWIST]
         for piece in self._slices:
             if offer.t_us < piece.t_us < offer.t_us + KEPT_SLICES * SLICE_US:
                 lock.add(self._follow(trial, piece, offer))
@@ -103,11 +106,7 @@ class Tracker:
         self._inertial.update(self._filter, piece.imu, seeing=bool(self._lock))
         self._lock.add(pairing)
         self._faint_lock.add(pairing)
-        if piece.has_edges and self._lock:
-            self._slow = vision.flow(self._filter, edge_map) < REST_FLOW
-        elif not self._inertial.in_use:
-            self._filter.x[f.ACCELERATIONS] = 0  # or a camera that brakes to a halt would seem to reverse
-        slow = self._slow
+        slow = self._pace.is_slowing(self._filter, edge_map, piece, pairing, self._inertial.in_use)
         if (self._lock and pairing.events) or (slow and self._faint_lock and pairing.events):
             self._last_good = copy(self._filter)
             if self._inertial.in_use:

@@ -25,6 +25,7 @@ class Pairing:
     jacobians: Array  # (n, 12): pixels per step of the pose and of the twist, in the camera's frame
     distances: Array
     variances: Array
+    say: Array
     events: int
     paired: int
     by_chance: int  # how many events would have been paired with a wrong map
@@ -34,7 +35,7 @@ class Pairing:
 def measurements(edges: Array, seen: Array, sums: Array, side: int, pinhole: Array) -> Array:
     """Rows of 12 derivatives, the mean distance of the edge's events, and its variance."""
     focal, offset = pinhole[0], side * pinhole[3]
-    rows, n = np.empty((len(edges), 14)), 0
+    rows, n = np.empty((len(edges), 15)), 0
     for i in range(len(edges)):
         count = sums[i, e.COUNT]
         if count > 0:
@@ -45,6 +46,7 @@ def measurements(edges: Array, seen: Array, sums: Array, side: int, pinhole: Arr
             by_rho = focal * offset * seen[i, e.NX]
             unsure = edges[i, e.VARIANCE] + by_rho * by_rho * edges[i, e.RHO_VARIANCE]
             rows[n, 12], rows[n, 13] = sums[i, e.SUM_R] / count, e.EVENT_VARIANCE / count + EDGE_VARIANCE + unsure
+            rows[n, 14] = edges[i, e.SAY]
             n += 1
     return rows[:n]
 
@@ -74,7 +76,7 @@ def pair(motion: MotionFilter, edge_map: EdgeMap, events: list[Array], at_s: flo
         counts.append(e.observe(seen, events[side], at_s, gate_px, 2 * flow, pinhole, sums))
         rows.append(measurements(edge_map.edges, seen, sums, side, pinhole))
     table, (paired, by_chance) = np.concatenate(rows), map(sum, zip(*counts))
-    return Pairing(table[:, :12], table[:, 12], table[:, 13], len(events[0]) + len(events[1]), paired, by_chance)
+    return Pairing(table[:, :12], *table[:, 12:].T, len(events[0]) + len(events[1]), paired, by_chance)
 
 
 def align(motion: MotionFilter, pairing: Pairing) -> None:
@@ -85,7 +87,9 @@ def align(motion: MotionFilter, pairing: Pairing) -> None:
     prior, J = to_camera @ cross[:12], pairing.jacobians
     errors = pairing.distances
     for _ in range(ITERATIONS):
-        weighted = J.T * ((DEGREES_OF_FREEDOM + 1) / INFLATION / (DEGREES_OF_FREEDOM * pairing.variances + errors**2))
+        weighted = J.T * (
+            pairing.say * (DEGREES_OF_FREEDOM + 1) / INFLATION / (DEGREES_OF_FREEDOM * pairing.variances + errors**2)
+        )
         information = weighted @ J
         mixing = np.linalg.inv(np.eye(12) + information @ prior)
         pull = mixing @ (weighted @ pairing.distances)
