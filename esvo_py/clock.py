@@ -11,6 +11,7 @@ from esvo_py.rig import Rig
 
 WINDOW_S = 4  # a clock that is 100 ppm off drifts 0.4 ms in this time
 SEPARATE_US = 1_000_000  # clocks further apart than any delay in a driver
+LEAPS_TO_BELIEVE = 3  # packets in a row, before a clock is taken to have leapt
 WRAP_US = 1 << 24  # of EVT3's clock
 SYNC_ADVICE = "join the cameras with a synchronisation cable"
 
@@ -30,11 +31,17 @@ class HostClock:
     def __init__(self) -> None:
         self.offset_us = 0  # host time less sensor time
         self._least: deque[tuple[int, int]] = deque()  # host second, least difference in it
-        self._host_us = 0
+        self._host_us = self._doubts = 0
 
     def observe(self, host_us: int, sensor_us: int) -> None:
         """Takes a packet's header stamp or arrival time, and the time of its last event."""
         second, difference = host_us // 1_000_000, host_us - sensor_us
+        self._doubts = self._doubts + 1 if self._least and abs(difference - self.offset_us) > SEPARATE_US else 0
+        if 0 < self._doubts < LEAPS_TO_BELIEVE:
+            return
+        if self._doubts:
+            self._least.clear()
+            self._doubts = 0
         if self._least and self._least[-1][0] == second:
             difference = min(difference, self._least.pop()[1])
         self._least.append((second, difference))
@@ -88,7 +95,7 @@ class OffsetMeter:
     def offset_us(self, suspected_us: int = 0) -> int | None:
         """Up to half the time seen; 0 if too small to tell from none, and None if the events do not say.
 
-        A large offset that is suspected for another reason needs only one kind of edge to bear it out.
+        An offset that is suspected for another reason needs only one kind of edge to bear it out.
         """
         if self._bins < 250:
             return None
@@ -98,13 +105,13 @@ class OffsetMeter:
         (weak, weak_us), (strong, strong_us) = sorted(self._peak(half.sum(0)) for half in halves)
         if strong < CLEAR_PEAK:
             return None
-        if weak > FAINT_PEAK and abs(strong_us - weak_us) < AGREEMENT_US:
-            if min(strong_us, weak_us) < LEAST_OFFSET_US and max(strong_us, weak_us) > -LEAST_OFFSET_US:
-                return 0
+        both = weak > FAINT_PEAK and abs(strong_us - weak_us) < AGREEMENT_US
+        if both and (min(strong_us, weak_us) >= LEAST_OFFSET_US or max(strong_us, weak_us) <= -LEAST_OFFSET_US):
             return round(np.average((weak_us, strong_us), weights=(weak**2, strong**2)))
-        if abs(suspected_us) > 10 * AGREEMENT_US and abs(strong_us - suspected_us) < AGREEMENT_US:
+        tolerance_us = np.clip(abs(suspected_us) / 20, BIN_US, AGREEMENT_US)
+        if abs(suspected_us) >= LEAST_OFFSET_US and abs(strong_us - suspected_us) < tolerance_us:
             return round(strong_us)
-        return None
+        return 0 if both else None
 
     def findings(self) -> list[Finding]:
         """Names an offset, if there is one. Costly: call it once, when `full` or at the end."""

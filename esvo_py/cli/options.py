@@ -67,6 +67,7 @@ def _flatten(document: dict[str, Any]) -> dict[str, Any]:
     """A ROS parameter file has its settings under node names and `ros__parameters`, beside those of the nodes alone."""
     flat: dict[str, Any] = {}
     for name, value in document.items():
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # 1e6
         found = _flatten(value) if isinstance(value, dict) else {name: value}
         for key in found.keys() - (NODES_ONLY if name == "ros__parameters" else set()):
             if flat.setdefault(key, found[key]) != found[key]:

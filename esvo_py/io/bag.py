@@ -31,6 +31,7 @@ FILE_KINDS = {
 SUFFIXES = (*FILE_KINDS, ".zstd")
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 SEEK_MARGIN_US = 1_000_000  # a recorder receives events later than they are stamped
+FIRST_PACKETS = 15  # tell a camera's clock, even if a few are stale
 CAMERA_POSES = re.compile(r"left|ground_?truth|^/pose$")  # other poses are a marker's, at an unknown place on the rig
 
 
@@ -97,15 +98,18 @@ class Bag:
             if later_file is not file and abs(later.first_us - block.last_us) > 10 * SEEK_MARGIN_US:
                 raise RecordingError(f"{file.path} and {later_file.path} are separate recordings; name one of them")
         stream = Stream(topic, partial(self._events, topic, is_left))
-        decoder = EventDecoder(self._types[topic], self._ros1)
-        for data, table in self._batches(topic):
-            events = decoder.decode_many(data, table[:, START:].copy())
-            if len(events):
-                stream.size, stream.duration_us = decoder.size, blocks[-1][1].last_us - blocks[0][1].first_us
-                stream.host_offset_us = int(table[-1, bag_files.TIME_US] - events["t"][-1])
-                if is_left:
-                    self._clock.observe(decoder.stamp_us, int(events["t"][-1]))
+        decoder, stamps = EventDecoder(self._types[topic], self._ros1), []  # header stamp, last event's time
+        for data, span in ((data, row[None, START:].copy()) for data, table in self._batches(topic) for row in table):
+            if len(events := decoder.decode_many(data, span)):
+                stamps.append((decoder.stamp_us, int(events["t"][-1])))
+            if len(stamps) == FIRST_PACKETS or (stamps and decoder.stamp_us > stamps[0][0] + SEEK_MARGIN_US):
                 break
+        if stamps:
+            stream.size, stream.duration_us = decoder.size, blocks[-1][1].last_us - blocks[0][1].first_us
+            host_us, sensor_us = sorted(stamps, key=lambda pair: pair[0] - pair[1])[len(stamps) // 2]
+            stream.host_offset_us = host_us - sensor_us if host_us else None
+            if is_left:
+                self._clock.observe(host_us, sensor_us)
         return stream
 
     def _blocks(self, topic: str) -> list[tuple[BagFile, Block, list[int]]]:

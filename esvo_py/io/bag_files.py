@@ -29,7 +29,17 @@ else:
 
 BLOCK_BYTES = 1 << 20
 DECOMPRESSORS = {"bz2": bz2.BZ2Decompressor, "lz4": lz4.frame.LZ4FrameDecompressor, "zstd": zstd.ZstdDecompressor}
-DAMAGE = (struct.error, KeyError, ValueError, OverflowError, RuntimeError, OSError, zstd.ZstdError, sqlite3.Error)
+DAMAGE = (
+    struct.error,
+    KeyError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    RuntimeError,
+    OSError,
+    zstd.ZstdError,
+    sqlite3.Error,
+)
 # A block's table has a row per record. Records that are not messages have the channel -1, and span the whole record.
 CHANNEL, TIME_US, START, END = range(4)
 ROS1_MAGIC, MCAP_MAGIC = b"#ROSBAG V2.0\n", b"\x89MCAP0\r\n"
@@ -245,17 +255,19 @@ class SqliteFile(BagFile):
         mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"  # a crash leaves rows in the -wal file
         try:
             self._db = stack.enter_context(closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)))
-            self.topics = {row[0]: row[1:] for row in self._db.execute("SELECT id, name, type FROM topics")}
+            self.topics = {
+                i: (str(name), str(kind)) for i, name, kind in self._db.execute("SELECT id, name, type FROM topics")
+            }
             (rows,) = self._db.execute("SELECT coalesce(max(id), 0) FROM messages").fetchone()
             step = max(rows * BLOCK_BYTES // path.stat().st_size, 1)
             query = "SELECT timestamp / 1000 FROM messages WHERE id >= ? ORDER BY id LIMIT 1"
             starts = range(0, rows + 1, step) if rows else range(0)
-            times = [self._db.execute(query, (row,)).fetchone()[0] for row in (*starts, rows) if rows]
-        except sqlite3.Error as error:
+            times = [int(self._db.execute(query, (row,)).fetchone()[0]) for row in (*starts, rows) if rows]
+        except DAMAGE:
             raise RecordingError(
-                f"{path} is cut short or damaged ({error}); recover it with `sqlite3 FILE .recover | sqlite3 NEW.db3`"
+                f"{path} is cut short or damaged; recover it with `sqlite3 FILE .recover | sqlite3 NEW.db3`"
             ) from None
-        self.blocks = [Block(row, step, *times[i : i + 2], self.topics) for i, row in enumerate(starts)]  # type: ignore[call-arg]
+        self.blocks = [Block(row, step, times[i], times[i + 1], self.topics) for i, row in enumerate(starts)]
 
     def read(self, block: Block) -> tuple[Array, Array]:
         query = "SELECT topic_id, timestamp / 1000, data FROM messages WHERE id >= ? AND id < ? ORDER BY id"

@@ -25,7 +25,7 @@ def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
     """From a file or a folder. `size` is the sensor's, for a file that does not store it."""
     path = Path(path)
     if path.is_dir():
-        rig = find_rig(path.iterdir(), size)
+        rig = find_rig(path.iterdir(), size) or find_rig(path.glob("*/*"), size)
         if rig is None:
             raise CalibrationError(f"{path} holds no stereo calibration; name the file, such as Kalibr's camchain.yaml")
         return rig
@@ -44,7 +44,9 @@ def find_rig(files: Iterable[Path], size: tuple[int, int] | None = None) -> Rig 
     rigs = {path: rig for path, rig in rigs.items() if "_cad_" not in path.name} or rigs  # drawings, not measurements
     best = max(rigs.values(), key=lambda rig: rig.T_left_imu is not None, default=None)
     if best and not all(same_cameras(best, rig) for rig in rigs.values()):
-        raise CalibrationError(f"these calibrations differ: {', '.join(map(str, rigs))}; name one with --calibration")
+        raise CalibrationError(
+            f"these calibrations differ: {', '.join(map(str, list(rigs)[:4]))}; name one with --calibration"
+        )
     return best
 
 

@@ -56,8 +56,10 @@ def find_layout(path: Path, names: Sequence[str], sample: Sequence[Array]) -> La
             if role not in found and (match := re.fullmatch(pattern, name.strip().lower())):
                 found[role], unit = index, match[1] if role == "t" else unit
     if not found.keys() >= set("txyp"):
-        flags = [i for i, column in enumerate(sample) if np.isin(column, (-1, 0, 1)).all()]
-        others = [i for i, column in enumerate(sample) if i not in flags and np.isfinite(column).all()]
+        sample = [column[np.isfinite(column)] for column in sample]
+        filled = [i for i, column in enumerate(sample) if 2 * len(column) > max(map(len, sample))]
+        flags = [i for i in filled if np.isin(sample[i], (-1, 0, 1)).all()]
+        others = [i for i in filled if i not in flags]
         rising = [i for i in others if (sample[i][1:] >= sample[i][:-1]).sum() >= 0.9 * (len(sample[i]) - 1)]
         rising = [i for i in rising if (sample[i][1:] >= sample[i][:-1]).all()] or rising
         if len(rising) != 1 or len(others) < 3 or not 1 <= len(flags) <= 2:

@@ -72,8 +72,11 @@ def _calibration_files(path: Path, root: Path) -> list[Path]:
     names = (path.name, path.parent.name, root.name)
     own = [f for f, owner in owners.items() if owner and f.is_dir() and any(name.startswith(owner) for name in names)]
     files = [file for folder in {root, path.parent, *(own or folders)} for file in folder.iterdir()]
-    if "-events_left" in path.name or ".synced." in path.name:  # these datasets have one set for all sequences
-        files += [*root.parent.glob("*.json"), *root.parent.glob("*.yaml"), *root.parent.glob("*calib*/*")]
+    if ("-events_left" in path.name or ".synced." in path.name) and not any(
+        f.suffix in calibration.SUFFIXES for f in files
+    ):
+        # These datasets have one set for all sequences.
+        files = [file for pattern in ("*.json", "*.yaml", "calib*/*") for file in root.parent.glob(pattern)]
     return files
 
 

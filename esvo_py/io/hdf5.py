@@ -1,8 +1,10 @@
 """The HDF5 files of MVSEC, DSEC, TUM-VIE, VECtor and M3ED, and the project's own."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +43,10 @@ def open_hdf5(path: Path, stack: ExitStack) -> Source:
 
 def write_hdf5(path: Path, chunks: Iterable[Chunk], sizes: Iterable[Any], rig: Rig | None, truth: Array | None) -> None:
     """Groups `left`, `right` and `imu` with a dataset for each field, then `truth` and `calibration`."""
-    with path.open("w+b") as raw, h5py.File(raw, "w") as file:
+    with _Patient(path, "w+") as raw, h5py.File(raw, "w") as file:
         groups = {side: _create(file, side, EVENT, size) for side, size in zip(SIDES, sizes)}
         groups["imu"] = _create(file, "imu", IMU, None)
-        for chunk in chunks:
+        for chunk in takewhile(lambda _: not raw.error, chunks):
             for name, datasets in groups.items():
                 records = getattr(chunk, name)
                 for field, dataset in datasets.items() if len(records) else ():
@@ -54,6 +56,26 @@ def write_hdf5(path: Path, chunks: Iterable[Chunk], sizes: Iterable[Any], rig: R
             file["calibration"] = yaml.safe_dump(to_kalibr(rig))
         if truth is not None:
             file["truth"] = truth
+    if raw.error:
+        raise raw.error
+
+
+class _Patient(io.FileIO):
+    """Keeps a failure to write for later: the HDF5 library crashes when it closes a file after one."""
+
+    error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            rest = memoryview(data).cast("B")
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except (OSError, KeyboardInterrupt) as error:
+            self.error = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        return 0 if self.error else super().truncate(size)
 
 
 def _create(file: h5py.File, name: str, dtype: Any, size: tuple[int, int] | None) -> dict[str, h5py.Dataset]:

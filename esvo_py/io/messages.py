@@ -108,7 +108,7 @@ def decode_imu(raw: bytes, ros1: bool = False) -> Array:
     return np.array([(sec * 1_000_000 + nsec // 1000, values[:3], values[3:])], IMU)
 
 
-@inline
+@kernel
 def number_at(data: Array, at: int, width: int) -> int:
     """A little-endian integer; bytes past the end count as zero."""
     value = 0

@@ -141,7 +141,7 @@ class Recording:
                 self._source.report("size", stream.name, message)
 
     def _join_clocks(self) -> None:
-        """Removes a gross offset, going by when the computer received each camera's events or else by their starts."""
+        """Removes a gross offset, going by the packets' header stamps or else by when the cameras start."""
         left, right = (camera.host_offset_us for camera in self._source.cameras)
         if left is not None and right is not None and abs(left - right) > clock.SEPARATE_US:
             difference_us, certain = left - right, True

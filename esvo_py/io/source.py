@@ -16,7 +16,7 @@ class Stream:
     read: Callable[[int], Iterator[Array]]  # batches of EVENT or IMU; may leave out that many µs at the start
     duration_us: int = 0  # as well as it is known without reading everything
     size: tuple[int, int] | None = None
-    host_offset_us: int | None = None  # when the computer received the first events, less their own stamp
+    host_offset_us: int | None = None  # the first packets' header stamps, less their events' own time
 
 
 @dataclass

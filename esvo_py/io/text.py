@@ -35,9 +35,14 @@ class Table:
         self._start = sum(map(len, lines[: rows[0]])) + 3 * lines[rows[0]].startswith(b"\xef\xbb\xbf")
         self.blocks = -(-(self._size - self._start) // BLOCK_BYTES)
 
+        first = texts[rows[0]].partition("#")[0]
+        if re.search(r'"-?\d+,\d+",|,"-?\d+,\d+"', first):
+            raise RecordingError(
+                f"{path}, line {rows[0] + 1}: commas stand both in and between numbers; use points in them"
+            )
+        decimal_comma = re.search(r"""\d["']?[ \t;|]+["']?-?\d""", first) and ", " not in first
+        spaces, points = (b" \t;|\"'", b".,") if decimal_comma else (b" \t;|\"',", b".")
         self._kinds = np.full(256, WORD, np.uint8)
-        decimal_comma = re.search(r"""\d["']?[ \t;|]+["']?-?\d""", texts[rows[0]].partition("#")[0])
-        spaces, points = (b" \t;|\"'", b".,") if decimal_comma and ", " not in texts[rows[0]] else (b" \t;|\"',", b".")
         for characters, kind in (
             (spaces, SPACE),
             (points, POINT),
@@ -46,7 +51,7 @@ class Table:
             (b"0123456789", DIGIT),
         ):
             self._kinds[list(characters)] = kind
-        self.width = len(re.findall(b"[^" + re.escape(spaces) + b"]+", texts[rows[0]].partition("#")[0].encode()))
+        self.width = len(re.findall(b"[^" + re.escape(spaces) + b"]+", first.encode()))
         self.needed = np.zeros(self.width, bool)  # the columns that must hold a number in every row
         headers = (_names(text) for text in reversed(texts[: rows[0]]))
         self.names = next((names for names in headers if self.width - 1 <= len(names) <= self.width), [])
@@ -110,8 +115,8 @@ def imu_stream(path: Path, us_per_unit: float, source: Source) -> Stream:
 
 def _is_row(text: str) -> bool:
     words = [word for word in re.split(SEPARATORS, text) if word]
-    numbers = sum(bool(re.fullmatch(f"{NUMBER}|true|false", word.lower())) for word in words)
-    return numbers >= 4 and bool(re.fullmatch(NUMBER, words[0]))
+    numbers = [bool(re.fullmatch(f"{NUMBER}|true|false", word.lower())) for word in words]
+    return sum(numbers) >= 4 and numbers[0]
 
 
 def _names(text: str) -> list[str]:
