@@ -24,14 +24,14 @@ EDGE_COLUMNS = 10
 U, V, FLOW_U, FLOW_V = 0, 1, 5, 7
 
 # Columns of the sums that `observe` keeps for each edge: r is an event's distance from the edge, s its place along it.
-COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS = range(8)
+COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS, BY_CHANCE = range(9)
+SUM_COLUMNS = 9
 
 MISALIGNMENT_TERMS = 8
 COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
 HALF_LENGTH_PX = 2.5
 EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
 CELL_PX = 8
-DECOYS = 200
 LONGEST_SWEEP_PX = 40.0
 
 
@@ -161,17 +161,17 @@ def nearest(
 
 @kernel
 def observe(
-    seen: Array, events: Array, at_s: float, gate_px: float, flow_doubt: float, pinhole: Array, sums: Array
-) -> tuple[int, int]:
+    seen: Array, events: Array, at_s: float, gate_px: float, flow_doubt: float, pinhole: Array, sums: Array, decoys: int
+) -> None:
     """Adds each event to the sums of its nearest edge. `seen` is projected at `at_s`, on the events' scale of time.
 
-    Returns how many events found an edge, and how many would by chance, going by some that are moved aside.
+    Up to `decoys` events are paired once more after being moved aside, to tell how many would find an edge by chance.
     """
     if len(events) == 0:
-        return 0, 0
+        return
     starts, members = index_cells(seen, max(at_s - events[0, 2], events[-1, 2] - at_s), gate_px + 0.3, pinhole)
-    gate, doubt, paired, decoys = np.float32(gate_px), np.float32(flow_doubt), 0, 0
-    decoy_every = len(events) // DECOYS + 1
+    gate, doubt = np.float32(gate_px), np.float32(flow_doubt)
+    decoy_every = len(events) // (decoys + 1) + 1
     for k in range(len(events) + len(events) // decoy_every):
         source, du, dv = k, np.float32(0), np.float32(0)
         if k >= len(events):
@@ -180,9 +180,8 @@ def observe(
         event = events[source, 0] + du, events[source, 1] + dv, t, polarity
         i, r, s = nearest(seen, starts, members, pinhole, event, gate, doubt)
         if i >= 0 and k >= len(events):
-            decoys += decoy_every
+            sums[i, BY_CHANCE] += decoy_every
         elif i >= 0:
-            paired += 1
             sums[i, COUNT] += 1
             sums[i, SUM_R] += r
             sums[i, SUM_RR] += r * r
@@ -191,4 +190,3 @@ def observe(
             sums[i, SUM_S] += s
             sums[i, SUM_SS] += s * s
             sums[i, SUM_RS] += r * s
-    return paired, decoys

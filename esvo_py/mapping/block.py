@@ -7,8 +7,8 @@ from esvo_py.data import FRAME_US, SLICE_US, Array, Frame
 from esvo_py.geometry import inverse, moved
 from esvo_py.mapping import births, points
 from esvo_py.mapping.cloud import Cloud
-from esvo_py.mapping.drawing import agree_with_neighbours
 from esvo_py.mapping.methods import Poses
+from esvo_py.mapping.neighbours import compare_neighbours
 from esvo_py.mapping.recovery import relocate
 from esvo_py.mapping.say import share_say
 from esvo_py.mapping.window import Window
@@ -23,7 +23,6 @@ BIRTHS_SHARE = 0.15
 FITS_PX = 0.5
 EXPECTED_EVENTS = 4  # a point that should have had this many and had no sighting is in doubt
 BEST_HEALTH = 8
-CONF = 1
 TRUSTED_SIGMA = 0.03  # of the depth
 
 
@@ -34,7 +33,7 @@ class BlockMapper:
         self._rectified, self._budget, self._poses_fixed = rectified, settings.edge_points, poses_fixed
         capacity = 3 * settings.edge_points
         self._points = np.zeros(capacity, points.POINT)
-        self._sums = np.zeros((2, capacity, 8), np.float32)
+        self._sums = np.zeros((2, capacity, e.SUM_COLUMNS), np.float32)
         self._since_keyframe: list[tuple[Array, Array]] = []
         self._travel_px, self._spacing_px = 0.0, LEAST_SPACING_PX
         self._cloud = cloud
@@ -93,7 +92,7 @@ class BlockMapper:
 
     def _watch(self, frame: Frame, poses: Poses) -> None:
         """Pairs the frame's events with the points."""
-        sums, half_s = np.zeros((2, len(self._slots), 8), np.float32), SLICE_US * 0.5e-6
+        sums, half_s = np.zeros((2, len(self._slots), e.SUM_COLUMNS), np.float32), SLICE_US * 0.5e-6
         rho = float(np.median(self.edges[:, e.RHO])) if len(self.edges) else 0.0
         for piece in frame.slices:
             if piece.t_us in poses:
@@ -102,7 +101,7 @@ class BlockMapper:
                 flow = self._rectified.K[0, 0] * np.linalg.norm(twist * (rho, rho, rho, 1, 1, 1))
                 for side, events in enumerate((piece.left, piece.right)):
                     seen = self._project(T_middle, twist, side)
-                    e.observe(seen, events, -half_s, GATE_PX, FLOW_DOUBT * flow, self._rectified.pinhole, sums[side])
+                    e.observe(seen, events, -half_s, GATE_PX, FLOW_DOUBT * flow, self._rectified.pinhole, sums[side], 0)
                 self._since_keyframe.append((T_middle, twist))
                 self._travel_px += flow * 2 * half_s
         self._sums[:, self._slots] += sums
@@ -176,9 +175,10 @@ class BlockMapper:
 
     def _trust(self, slots: Array, edges: Array) -> None:
         sure = edges[:, e.RHO_VARIANCE] < (TRUSTED_SIGMA * edges[:, e.RHO]) ** 2
-        sure &= self._points["confirmed"][slots] >= CONF
-        self._points["trusted"][slots] = False
-        self._points["trusted"][slots[sure]] = agree_with_neighbours(edges[sure])
+        sure &= self._points["confirmed"][slots] > 0
+        agreed, doubled = compare_neighbours(edges, sure, self._points["confirmed"][slots], self._rectified.pinhole)
+        self._points["trusted"][slots] = agreed & ~doubled
+        self._remove(slots[doubled])
 
     def _remove(self, slots: Array) -> None:
         kept = (self._points["trusted"][slots] > 0) & (

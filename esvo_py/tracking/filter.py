@@ -22,6 +22,7 @@ LEAST_JERK = np.repeat([0.3, 0.3], 3) ** 2  # spectral densities, in (m/s³)² s
 MOST_JERK = np.repeat([100.0, 300.0], 3) ** 2
 JERK_MEMORY_S = 0.2
 JERK_GAIN = 2.0
+STARTLING = 5.0
 BRAKING_S = 0.4
 REST_SIGMA = 0.02
 IMU_DRIFT = np.repeat([1e-4, 2e-3, 2e-3], 3) ** 2
@@ -39,6 +40,7 @@ class MotionFilter:
         self.P[:12, :12] = np.diag(np.repeat(sigma, 3) ** 2)
         self._jerk = np.sqrt(LEAST_JERK * MOST_JERK)
         self._corrected = np.zeros(6)
+        self.surprise = 0.0  # the squared normalised innovation of the cameras' last pose
 
     @property
     def T_odom_rect(self) -> Array:
@@ -63,8 +65,9 @@ class MotionFilter:
         """Moves the state on at constant accelerations."""
         dt, self.t_us = (t_us - self.t_us) * 1e-6, t_us
         strength = (self._corrected**2).reshape(2, 3).mean(1).repeat(3) * JERK_GAIN
+        self._jerk *= min(max(self.surprise / STARTLING, 1), 2)
         self._jerk += (strength - self._jerk * min(dt, JERK_MEMORY_S)) / JERK_MEMORY_S
-        self._jerk, self._corrected = np.minimum(self._jerk, MOST_JERK), np.zeros(6)
+        self._jerk, self._corrected, self.surprise = np.minimum(self._jerk, MOST_JERK), np.zeros(6), 0.0
 
         F, Q = np.eye(SIZE), np.zeros((SIZE, SIZE))
         F[MOTION, MOTION] = _per_axis([[1, dt, dt**2 / 2], [0, 1, dt], [0, 0, 1]], np.ones(6))
@@ -101,6 +104,10 @@ class MotionFilter:
         self.x, self.P = self.x + step, (P + P.T) / 2
         self._corrected += step[ACCELERATIONS]
         self._absorb_angle()
+
+    def loosen(self, part: slice, sigma: Array | float) -> None:
+        """Adds uncertainty to part of the state."""
+        self.P[part, part] += np.eye(part.stop - part.start) * np.square(sigma)
 
     def forget(self, part: slice) -> None:
         """Returns part of the state to zero and to its first uncertainty."""

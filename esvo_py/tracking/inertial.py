@@ -9,13 +9,13 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 
 G = 9.81
-TRIAL_SLICES = 50
+TRIAL_SLICES, LONGEST_TRIAL_SLICES = 50, 3000
 LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample
 NOISE_MEMORY = 0.02
 GATE = 40.0  # on the squared normalised innovation of six values
 SPIKE = np.repeat([1.0, 10.0], 3)
-MOST_REFUSED = 0.3
-LARGEST_BIAS = 0.15, 1.5
+MOST_PROTEST = 4.0  # the cameras' mean surprise; it is about 1 with a sound IMU
+LARGEST_BIAS = np.repeat([0.15, 1.5], 3)
 TURNING = 0.15
 SILENT_US = 200_000
 
@@ -33,7 +33,7 @@ class Inertial:
         self._R, self._lever = T_rect_imu[:3, :3], T_rect_imu[:3, 3]
         self._noise, self._recent = 100 * LEAST_NOISE, np.empty((0, 6))
         self._trial: list[Array] = []
-        self._refused, self._last_us = 0.0, 0
+        self._trial_slices, self._surprises, self._protest, self._last_us = TRIAL_SLICES, 0, 0.0, 0
         self.in_use = False
         self.finding: Finding | None = None
 
@@ -58,7 +58,7 @@ class Inertial:
         t_us = motion.t_us
         if not len(samples):
             if self.in_use and t_us - self._last_us > SILENT_US:
-                self._set_aside("imu_stopped", "the IMU has stopped; check its driver and its cable")
+                self._set_aside("imu_stopped", "the IMU fell silent; check its driver and its cable")
             return
         if not self._mounted:
             self._set_aside(
@@ -93,31 +93,39 @@ class Inertial:
         H[:3, f.ANGULAR_ACCELERATION], H[3:, f.ANGULAR_ACCELERATION] = later_s * eye, -lever
         H[3:, f.ANGLE], H[3:, f.ACCELERATION], H[3:, f.GRAVITY] = skew(force), motion.R.T, -motion.R.T
 
-        refused = innovation @ np.linalg.solve(H @ motion.P @ H.T + noise, innovation) > GATE
-        self._refused += 0.05 * (refused - self._refused)
-        if refused and (np.abs(innovation) > SPIKE).any():
+        # One surprising reading is a spike. Several in a row are a knock that the filter did not expect.
+        surprising = innovation @ np.linalg.solve(H @ motion.P @ H.T + noise, innovation) > GATE
+        self._surprises = self._surprises + 1 if surprising else 0
+        if surprising and (np.abs(innovation) > SPIKE).any():
             self.finding = Finding("imu_spikes", "single IMU samples are far off and are left out; check its cable")
-        if not refused:
+        elif self._surprises != 1:
+            if surprising:
+                motion.loosen(f.RATE, innovation[:3])
+                motion.loosen(f.ACCELERATION, np.linalg.norm(innovation[3:]))
             motion.update(H, innovation, noise)
-        biases = np.abs(motion.x[f.GYRO_BIAS]).max(), np.abs(motion.x[f.ACCEL_BIAS]).max()
-        if self._refused > MOST_REFUSED or np.greater(biases, LARGEST_BIAS).any():
-            self._set_aside("imu_disagrees", "the IMU disagrees with the cameras and is set aside; check its mounting")
+
+        self._protest += 0.05 * (min(motion.surprise, 3 * MOST_PROTEST) - self._protest)
+        biased = (np.abs(motion.x[f.GYRO_BIAS.start : f.ACCEL_BIAS.stop]) > LARGEST_BIAS).any()
+        if biased or self._protest > MOST_PROTEST or self._surprises > TRIAL_SLICES // 2:
+            self._set_aside("imu_disagrees", "the IMU disagreed with the cameras and was set aside; check its axes")
+            self._trial_slices = min(8 * self._trial_slices, LONGEST_TRIAL_SLICES)
+            motion.loosen(slice(f.POSE.start, f.ACCELERATIONS.stop), np.repeat([0.005, 0.002, 0.1, 0.05, 1, 1], 3))
 
     def _try_out(self, motion: MotionFilter, reading: Array) -> None:
         self._trial.append(np.concatenate([reading, motion.x[f.RATE]]))
-        if len(self._trial) < TRIAL_SLICES:
+        if len(self._trial) < self._trial_slices:
             return
         gyro, accel, seen = np.split(np.array(self._trial), 3, axis=1)
         self._trial = []
         turned, miss = (np.median(np.linalg.norm(v, axis=1)) for v in (seen, gyro - seen))
         force = np.median(np.linalg.norm(accel, axis=1))
         if abs(force - G) > 0.3 * G:
-            self._set_aside("imu_units", f"the IMU is set aside: it reads {force:.3g} for gravity; it must give m/s²")
+            self._set_aside("imu_units", f"the IMU was set aside: it reads {force:.3g} for gravity; it must give m/s²")
         elif miss > 0.06 + 0.2 * turned:
             cause = "it must give rad/s" if miss > 10 * turned else "check its axes against the calibration"
-            self._set_aside("imu_disagrees", f"the IMU is set aside: it does not turn as the cameras do; {cause}")
+            self._set_aside("imu_disagrees", f"the IMU was set aside: it does not turn as the cameras do; {cause}")
         else:
-            self.in_use, self.finding, self._refused = True, None, 0.0
+            self.in_use, self._surprises, self._protest = True, 0, 0.0
             motion.forget(f.IMU_ERRORS)
             motion.x[f.GRAVITY] = -motion.R @ accel.mean(0)
 

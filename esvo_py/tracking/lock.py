@@ -4,7 +4,7 @@ import math
 
 from esvo_py.tracking.vision import Pairing
 
-OVER_CHANCE = 1.5
+OVER_CHANCE = 1.3
 SIGMAS = 3.0
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
 

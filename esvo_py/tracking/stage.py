@@ -107,7 +107,7 @@ class Tracker:
         self._lock.add(pairing)
         self._faint_lock.add(pairing)
         slow = self._pace.is_slowing(self._filter, edge_map, piece, pairing, self._inertial.in_use)
-        if (self._lock and pairing.events) or (slow and self._faint_lock and pairing.events):
+        if (self._lock or self._faint_lock) if slow else (self._lock and pairing.paired > pairing.by_chance + 8):
             self._last_good = copy(self._filter)
             if self._inertial.in_use:
                 self._up = -self._T_world_odom[:3, :3] @ self._filter.x[f.GRAVITY]

@@ -14,6 +14,7 @@ from esvo_py.tracking.filter import POSITION, RATE, VELOCITY, MotionFilter
 DEGREES_OF_FREEDOM = 4.0
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
+DECOYS = 400
 ITERATIONS = 3
 INFLATION = 3.0  # a point's own error repeats from slice to slice, so its events say less than they seem to
 
@@ -27,8 +28,8 @@ class Pairing:
     variances: Array
     say: Array
     events: int
-    paired: int
-    by_chance: int  # how many events would have been paired with a wrong map
+    paired: float  # each event counts by the say of its edge
+    by_chance: float  # how many events would have been paired with a wrong map
 
 
 @kernel
@@ -72,10 +73,11 @@ def pair(motion: MotionFilter, edge_map: EdgeMap, events: list[Array], at_s: flo
     rows, counts = [], []
     for side in (0, 1):
         seen = e.project(edge_map.edges, T_rect_map, twist, side, pinhole, edge_map.misalignment)
-        sums = np.zeros((len(seen), 8), np.float32)
-        counts.append(e.observe(seen, events[side], at_s, gate_px, 2 * flow, pinhole, sums))
+        sums = np.zeros((len(seen), e.SUM_COLUMNS), np.float32)
+        e.observe(seen, events[side], at_s, gate_px, 2 * flow, pinhole, sums, DECOYS)
+        counts.append(edge_map.edges[:, e.SAY] @ sums)
         rows.append(measurements(edge_map.edges, seen, sums, side, pinhole))
-    table, (paired, by_chance) = np.concatenate(rows), map(sum, zip(*counts))
+    table, (paired, by_chance) = np.concatenate(rows), (counts[0] + counts[1])[[e.COUNT, e.BY_CHANCE]].tolist()
     return Pairing(table[:, :12], *table[:, 12:].T, len(events[0]) + len(events[1]), paired, by_chance)
 
 
@@ -95,3 +97,6 @@ def align(motion: MotionFilter, pairing: Pairing) -> None:
         pull = mixing @ (weighted @ pairing.distances)
         errors = pairing.distances - J @ (prior @ pull)
     motion.correct(cross @ pull, motion.P - cross @ mixing @ information @ cross.T)
+    motion.surprise = float(
+        pull[:6] @ np.linalg.solve(information[:6, :6] + 1e-6 * np.eye(6), weighted[:6] @ pairing.distances)
+    )

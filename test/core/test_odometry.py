@@ -13,7 +13,7 @@ from esvo_py.geometry import inverse, rotation_vector
 from esvo_py.mapping.stage import Mapper
 from esvo_py.settings import Settings
 from esvo_py.simulation.paths import drive, hover
-from esvo_py.simulation.scenes import street
+from esvo_py.simulation.scenes import desk, street
 from esvo_py.simulation.sensor import Pixels
 from esvo_py.simulation.sequences import DAVIS240, DAVIS346
 from esvo_py.simulation.simulation import START_US
@@ -143,14 +143,15 @@ def test_finds_its_old_map_after_a_blackout(settings):
 
 def test_goes_on_from_the_last_pose_in_an_unknown_place():
     simulation, chunks = recording()
-    _, elsewhere = recording(scene=street, frames_per_s=100)
+    _, elsewhere = recording(scene=desk)
     run = play(simulation, chunks[:20] + elsewhere[20:], NO_IMU)
     assert "not_recovered" in run.findings
     assert largest_step_m(run) < 0.1
 
 
 def test_a_large_moving_object_does_not_drag_the_pose():
-    assert play(*recording(mover_share=0.2), NO_IMU).ate_cm() < 2 * play(*recording(), NO_IMU).ate_cm()
+    scene = {"rig": DAVIS346, "frames_per_s": 200}
+    assert play(*recording(**scene, mover_share=0.2)).ate_cm() < 2 * play(*recording(**scene)).ate_cm()
 
 
 def test_a_pitched_camera_is_measured_and_corrected():
@@ -194,5 +195,5 @@ def test_a_late_mapper_that_skips_frames_still_serves_the_tracker():
                     tracker.set_map(on_its_way)
                 on_its_way = mapper.step(frame, motions[-5:])
     run = replace(play(simulation, []), motions=motions)
-    assert run.share(State.TRACKING, 0.5) == 1
+    assert run.share(State.TRACKING, 0.8) == 1
     assert run.ate_cm() < 3

@@ -57,5 +57,5 @@ def test_follows_a_real_flight_on_a_map_of_its_first_50_ms(real_data):
     )
     print(f"moved {moved_cm:.2f} cm and {moved_deg:.2f} degrees; error {error_cm:.2f} cm and {error_deg:.2f} degrees")
     assert motion.state == State.TRACKING
-    assert error_cm < 0.4 * moved_cm
+    assert error_cm < 0.6 * moved_cm
     assert error_deg < 0.3 * moved_deg

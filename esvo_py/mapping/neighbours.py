@@ -1,0 +1,43 @@
+"""What an edge's neighbours in the image say about it."""
+
+import numpy as np
+
+from esvo_py import edges as e
+from esvo_py.data import Array
+from esvo_py.jit import kernel
+
+AGREEMENT = 0.03  # of the depth
+NEIGHBOURHOOD = 0.05  # in focal lengths
+SAME_PLACE_PX = 1.8
+CELLS = 64
+
+
+@kernel
+def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -> tuple[Array, Array]:
+    """For each edge, whether its neighbours bear out its depth, and whether it only doubles one of higher rank.
+
+    Wrong matches stand alone, so it takes two `sure` neighbours at the same depth, and a third of them all.
+    """
+    heads, following = np.full((CELLS, CELLS), -1, np.int32), np.empty(len(edges), np.int32)
+    places = np.empty((len(edges), 2), np.int32)
+    for i in range(len(edges)):
+        for axis in (e.X, e.Y):
+            places[i, axis] = min(max(int(edges[i, axis] / NEIGHBOURHOOD + CELLS / 2), 1), CELLS - 2)
+        following[i], heads[places[i, 0], places[i, 1]] = heads[places[i, 0], places[i, 1]], i
+    agreed, doubled = np.zeros(len(edges), np.bool_), np.zeros(len(edges), np.bool_)
+    for i in range(len(edges)):
+        nearby = alike = 0
+        for cell in range(9):
+            j = heads[places[i, 0] + cell // 3 - 1, places[i, 1] + cell % 3 - 1]
+            while j >= 0:
+                squared = (edges[j, e.X] - edges[i, e.X]) ** 2 + (edges[j, e.Y] - edges[i, e.Y]) ** 2
+                near = (squared < NEIGHBOURHOOD**2) & sure[j] & (j != i)
+                nearby += near
+                alike += near & (abs(edges[j, e.RHO] - edges[i, e.RHO]) < AGREEMENT * edges[i, e.RHO])
+                if squared < (SAME_PLACE_PX / pinhole[0]) ** 2 and (
+                    rank[j] > rank[i] or (rank[j] == rank[i] and j < i)
+                ):
+                    doubled[i] |= edges[j, e.NX] * edges[i, e.NX] + edges[j, e.NY] * edges[i, e.NY] > 0.8
+                j = following[j]
+        agreed[i] = sure[i] and alike >= 2 and 3 * alike >= nearby
+    return agreed, doubled
