@@ -12,7 +12,7 @@ from esvo_py.surface.kernels import count_before
 
 DECAY_US = (2_000, 300_000)
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
-FLICKER_SHARE = 0.1
+FLICKER_SHARE = 0.03
 TRAIL = 1.5
 
 
@@ -28,7 +28,7 @@ class TimeSurfaces:
         self._decay_us = float(DECAY_US[1])
         self._slices: list[Slice] = []
         self._good_lone_flicker = np.zeros(3, np.int64)
-        self._late = self._outside = self._bad_imu = 0
+        self._late = self._outside = self._bad_imu = self._flickering_slices = 0
 
     def add(self, side: int, events: Array) -> None:
         """Queues one camera's EVENT array, in time order. Events of a slice that has ended are dropped."""
@@ -73,9 +73,9 @@ class TimeSurfaces:
             found.append(
                 Finding("hot_pixels", f"{hot} hot pixels are ignored; mask them in the driver if they are many")
             )
-        if (share := self._good_lone_flicker[2] / max(self._good_lone_flicker.sum(), 1)) > FLICKER_SHARE:
-            advice = "they are filtered out, but steady lamps or the camera's anti-flicker filter would do better"
-            found.append(Finding("flicker", f"{share:.0%} of the events repeat at 100 or 120 Hz; {advice}"))
+        if self._flickering_slices > 10**6 // SLICE_US // 4:
+            advice = "it is filtered out, but steady lamps or the camera's anti-flicker filter would do better"
+            found.append(Finding("flicker", f"the light flickers at 100 or 120 Hz; {advice}"))
         return found
 
     def _next_end_us(self, until_us: int) -> int:
@@ -93,8 +93,10 @@ class TimeSurfaces:
             camera.sample(some, t_us, int(self._decay_us), self._settings.events_per_slice)
             for camera, some in zip(self._cameras, events)
         )
-        good, lone, _ = counts = left_counts + right_counts
+        good, lone, flicker = counts = left_counts + right_counts
         self._good_lone_flicker += counts
+        calm = self._decay_us > 2 * SLICE_US  # in fast motion, a fine texture can pass for flicker
+        self._flickering_slices += calm and flicker > FLICKER_SHARE * (good + lone) + 20
         due = self._imu["t"].searchsorted(t_us)
         imu, self._imu = self._imu[:due], self._imu[due:]
         return Slice(t_us, left, right, imu, float(good / max(good + lone, 1)))

@@ -16,6 +16,8 @@ GATE = 40.0  # on the squared normalised innovation of six values
 SPIKE = np.repeat([1.0, 10.0], 3)
 MOST_PROTEST = 4.0  # the cameras' mean surprise; it is about 1 with a sound IMU
 LARGEST_BIAS = np.repeat([0.15, 1.5], 3)
+FLIPS = np.array([(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)])  # drivers differ in the signs of the axes
+CALM = 0.03  # rad/s
 TURNING = 0.15
 SILENT_US = 200_000
 
@@ -119,12 +121,13 @@ class Inertial:
         self._trial = []
         turned, miss = (np.median(np.linalg.norm(v, axis=1)) for v in (seen, gyro - seen))
         force = np.median(np.linalg.norm(accel, axis=1))
+        flipped = np.linalg.norm(FLIPS * gyro.mean(0) - seen.mean(0), axis=1)
         if abs(force - G) > 0.3 * G:
             self._set_aside("imu_units", f"the IMU was set aside: it reads {force:.3g} for gravity; it must give m/s²")
-        elif miss > 0.06 + 0.2 * turned:
+        elif miss > 0.06 + 0.2 * turned or flipped[0] > CALM + 2 * flipped.min():
             cause = "it must give rad/s" if miss > 10 * turned else "check its axes against the calibration"
             self._set_aside("imu_disagrees", f"the IMU was set aside: it does not turn as the cameras do; {cause}")
-        else:
+        elif flipped.argmin() == 0 or turned < CALM:
             self.in_use, self._surprises, self._protest = True, 0, 0.0
             motion.forget(f.IMU_ERRORS)
             motion.x[f.GRAVITY] = -motion.R @ accel.mean(0)

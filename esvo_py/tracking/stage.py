@@ -15,7 +15,7 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking import vision
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial
-from esvo_py.tracking.lock import Lock
+from esvo_py.tracking.lock import OVER_CHANCE, Lock
 from esvo_py.tracking.pace import Pace
 
 UP = np.array([0.0, 0, 1])
@@ -23,7 +23,7 @@ FEWEST_EDGES = 30
 KEPT_SLICES, TRIAL_SLICES = 30, 3
 START_PX, TRAIL_PX, TRANS = 0.1, 4.0, 0.5
 STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
-PATIENCE_US = 60_000  # without a lock, before tracking ends
+PATIENCE_US = 60_000  # without a lock, before tracking ends; half as long if there are edges that do not fit
 DEAD_RECKONING_US = 3_000_000
 TRACKED_EVENTS = 2000
 MAP_ERROR, MAP_CREEP = 0.006, 0.002
@@ -107,11 +107,15 @@ class Tracker:
         self._lock.add(pairing)
         self._faint_lock.add(pairing)
         slow = self._pace.is_slowing(self._filter, edge_map, piece, pairing, self._inertial.in_use)
-        if (self._lock or self._faint_lock) if slow else (self._lock and pairing.paired > pairing.by_chance + 8):
+        if (
+            (self._lock or self._faint_lock)
+            if slow
+            else (self._lock and pairing.paired > OVER_CHANCE * pairing.by_chance + 8)
+        ):
             self._last_good = copy(self._filter)
             if self._inertial.in_use:
                 self._up = -self._T_world_odom[:3, :3] @ self._filter.x[f.GRAVITY]
-        elif self._filter.t_us - self._last_good.t_us > PATIENCE_US:
+        elif self._filter.t_us - self._last_good.t_us > PATIENCE_US // (2 if piece.has_edges else 1):
             self._filter, self._offer = copy(self._last_good), None
             self._state = State.HOLDING if slow else State.LOST
             self._lock, self._faint_lock = Lock(0.6), Lock(0.95)
