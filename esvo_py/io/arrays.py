@@ -5,6 +5,7 @@ import zlib
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from tokenize import TokenError
 
 import numpy as np
 
@@ -12,6 +13,18 @@ from esvo_py.data import Array
 from esvo_py.errors import RecordingError
 from esvo_py.io.columns import BLOCK_ROWS, add_cameras, find_layout
 from esvo_py.io.source import Source
+
+DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def open_arrays(path: Path, stack: ExitStack) -> Source:
@@ -23,10 +36,8 @@ def open_arrays(path: Path, stack: ExitStack) -> Source:
             with zipfile.ZipFile(path) as archive:
                 files = [Path(archive.extract(name, folder)) for name in archive.namelist()]
         names, columns = _columns(files)
-    except (ValueError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
-        raise RecordingError(
-            f"{path} is cut short or holds no plain array ({error}); save it with numpy.save"
-        ) from None
+    except DAMAGE:
+        raise RecordingError(f"{path} is cut short or holds no plain array; save it with numpy.save") from None
     if len(columns) < 4 or any(column.ndim != 1 or column.dtype.kind not in "biuf" for column in columns):
         raise RecordingError(f"{path} does not hold events; expected numbers as t, x, y and p, one row an event")
 

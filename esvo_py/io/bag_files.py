@@ -65,7 +65,9 @@ def decompress(data: bytes, method: str) -> bytes:
 
 def _limited(length: int) -> int:
     if length > MAX_MESSAGE_BYTES:
-        raise RecordingError(f"the bag has a block of over {MAX_MESSAGE_BYTES >> 20} MiB; record smaller messages")
+        raise RecordingError(
+            f"the recording has a block of over {MAX_MESSAGE_BYTES >> 20} MiB; record smaller messages"
+        )
     return length
 
 

@@ -211,7 +211,7 @@ def from_kalibr(chain: Document) -> Rig:
 
 
 def _kalibr_camera(entry: Document, key: str) -> Camera:
-    if entry.get("camera_model", "pinhole") != "pinhole":
+    if str(entry.get("camera_model", "pinhole")).lower() != "pinhole":
         raise CalibrationError(
             f"the camera model is {entry['camera_model']}; calibrate as pinhole-radtan or pinhole-equi"
         )

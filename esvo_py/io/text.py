@@ -22,27 +22,27 @@ TENS = 10.0 ** np.arange(309)
 
 
 class Table:
-    """Rows start at the first line of four numbers or more. Lines before it may name the columns."""
+    """Rows start at the first line that is mostly numbers. Lines before it may name the columns."""
 
     def __init__(self, path: Path, source: Source) -> None:
         self._path, self._source, self._size = path, source, path.stat().st_size
         with path.open("rb") as file:
             lines = file.read(1 << 16).splitlines(keepends=True)
         texts = [line.decode("utf-8-sig", "replace").strip() for line in lines]
-        rows = [i for i, text in enumerate(texts) if _is_row(text)]
-        if not rows:
+        top = next((i for i, text in enumerate(texts) if _is_row(text)), None)
+        if top is None:
             raise RecordingError(f"{path} does not start with rows of numbers; expected UTF-8 text such as `t x y p`")
-        self._start = sum(map(len, lines[: rows[0]])) + 3 * lines[rows[0]].startswith(b"\xef\xbb\xbf")
+        self._start = sum(map(len, lines[:top])) + 3 * lines[top].startswith(b"\xef\xbb\xbf")
         self.blocks = -(-(self._size - self._start) // BLOCK_BYTES)
 
-        first = texts[rows[0]].partition("#")[0]
+        first = _uncommented(texts[top])
         if re.search(r'"-?\d+,\d+",|,"-?\d+,\d+"', first):
             raise RecordingError(
-                f"{path}, line {rows[0] + 1}: commas stand both in and between numbers; use points in them"
+                f"{path}, line {top + 1}: commas stand both in and between numbers; use points in them"
             )
         decimal_comma = re.search(r"""\d["']?[ \t;|]+["']?-?\d""", first) and ", " not in first
         spaces, points = (b" \t;|\"'", b".,") if decimal_comma else (b" \t;|\"',", b".")
-        self._kinds = np.full(256, WORD, np.uint8)
+        self._top, self._kinds = top, np.full(256, WORD, np.uint8)
         for characters, kind in (
             (spaces, SPACE),
             (points, POINT),
@@ -53,9 +53,7 @@ class Table:
             self._kinds[list(characters)] = kind
         self.width = len(re.findall(b"[^" + re.escape(spaces) + b"]+", first.encode()))
         self.needed = np.zeros(self.width, bool)  # the columns that must hold a number in every row
-        headers = (_names(text) for text in reversed(texts[: rows[0]]))
-        self.names = next((names for names in headers if self.width - 1 <= len(names) <= self.width), [])
-        self.names = [""] * (self.width - len(self.names)) + self.names  # pandas leaves its index unnamed
+        self.names = next(filter(None, (_names(text, self.width) for text in reversed(texts[:top]))), [])
 
     def columns(self, index: int) -> Array:
         """The rows that start in one block, as (width, n). Anything that is not a number is NaN."""
@@ -72,7 +70,7 @@ class Table:
             text = data[start + bad : self._line_end(data, start + bad)].decode(errors="replace")
             raise RecordingError(
                 f"{self._path}, line {self._line_number(position + start + bad)}: found {text[:80]!r}; "
-                f"expected {self.width} numbers, as in the first row"
+                f"expected {self.width} numbers, as in line {self._top + 1}"
             )
         return out[:, :rows]
 
@@ -113,17 +111,23 @@ def imu_stream(path: Path, us_per_unit: float, source: Source) -> Stream:
     return block_stream(path.name, table.blocks, load)
 
 
+def _uncommented(text: str) -> str:
+    return re.split("[#%]", text)[0]
+
+
 def _is_row(text: str) -> bool:
-    words = [word for word in re.split(SEPARATORS, text) if word]
-    numbers = [bool(re.fullmatch(f"{NUMBER}|true|false", word.lower())) for word in words]
-    return sum(numbers) >= 4 and numbers[0]
+    """A row with one bad value still counts, so that it is reported and not skipped as a title."""
+    words = [word for word in re.split(SEPARATORS, _uncommented(text)) if word]
+    numbers = sum(bool(re.fullmatch(f"{NUMBER}|true|false", word.lower())) for word in words)
+    return numbers >= max(3, len(words) / 2)
 
 
-def _names(text: str) -> list[str]:
-    """`time (s), x [px]` gives `time_s` and `x_px`."""
+def _names(text: str, width: int) -> list[str]:
+    """`time (s), x [px]` gives `time_s` and `x_px`. Empty unless there is one for each column."""
     text = re.sub(r"\s*[(\[](\w+)[)\]]", r"_\1", text.lstrip("#% "))
-    parts = re.split(r"[,;|\t]" if re.search(r"[,;|\t]", text) else " ", text)
-    return [name for part in parts if (name := part.strip("\"' "))]
+    names = [part.strip("\"' ") for part in re.split(r"[,;|\t]" if re.search(r"[,;|\t]", text) else " ", text)]
+    names = names if len(names) == width else list(filter(None, names))  # pandas leaves its index unnamed
+    return names if len(names) == width else []
 
 
 @inline

@@ -66,7 +66,7 @@ def test_a_dates_size_gives_its_unit(tmp_path, time):
         ("{t}000 {x} {y} {p}\n", "in doubt.*t_ns"),
         ("{ms:.3f} {x} {y} {p}\n", "in doubt.*t_ms"),
         ("{x} {y} {x} {p}\n", "cannot tell which columns"),
-        ("{t} {x} {y}\n", "rows of numbers"),
+        ("{t} {x} {y}\n", "cannot tell which columns"),
         ('"{comma}",{x},{y},{p}\n', "cannot tell which columns|line 1"),
     ],
 )
@@ -76,10 +76,11 @@ def test_ambiguous_text_is_refused(tmp_path, row, message):
 
 
 @pytest.mark.parametrize("line", ["5000 12 1", "5000 12 x7 1", "5000 1 2 1 9", "nan 1 2 1"])
-def test_a_bad_line_is_named(tmp_path, line):
+@pytest.mark.parametrize("at", [0, 200])
+def test_a_bad_line_is_named(tmp_path, line, at):
     lines = write_text(tmp_path / "a.txt", EVENTS).read_text().splitlines()
-    (tmp_path / "a.txt").write_text("\n".join([*lines[:200], line, *lines[200:]]))
-    with pytest.raises(RecordingError, match=f"line 201: found '{line}'"):
+    (tmp_path / "a.txt").write_text("\n".join([*lines[:at], line, *lines[at:]]))
+    with pytest.raises(RecordingError, match=f"line {at + 1}: found '{line}'|line 2: .* as in line 1"):
         read_all(tmp_path / "a.txt")
 
 
@@ -191,3 +192,22 @@ def test_a_file_without_a_size_is_checked_against_the_calibration(tmp_path):
     with pytest.raises(CalibrationError, match=r"up to \(345, 259\) but the calibration is for 240x180"):
         read_all(tmp_path / "a.npy", rig=files.plain_rig((240, 180)))
     assert "640x480" in read_all(tmp_path / "a.npy", rig=files.plain_rig((640, 480)))[3]["size"]
+
+
+@pytest.mark.parametrize("name", ["a.aedat4", "a.raw", "a.dat", "a.npy", "a.npz"])
+def test_damage_near_the_start_gives_events_or_one_line(tmp_path, name):
+    files.write_aedat4(tmp_path / "a.aedat4", [EVENTS[:20]])
+    files.write_prophesee(tmp_path / "a.raw", "evt3", EVENTS)
+    files.write_prophesee(tmp_path / "a.dat", "dat", EVENTS)
+    np.save(tmp_path / "a.npy", EVENTS)
+    np.savez_compressed(tmp_path / "a.npz", **{field: EVENTS[field] for field in "txyp"})
+    rng, whole, outcomes = np.random.default_rng(0), np.fromfile(tmp_path / name, np.uint8), set()
+    for _ in range(150):
+        data = whole.copy()
+        data[rng.integers(min(len(data), 600), size=2)] = rng.integers(256, size=2)
+        data.tofile(tmp_path / name)
+        try:
+            outcomes.add(len(read_all(tmp_path / name, duration_s=0.2)[0]) > 0)
+        except RecordingError as error:
+            outcomes.add("\n" not in str(error))
+    assert outcomes == {True}
