@@ -23,7 +23,7 @@ BIRTHS_SHARE = 0.15
 FITS_PX = 0.5
 EXPECTED_EVENTS = 4  # a point that should have had this many and had no sighting is in doubt
 BEST_HEALTH = 8
-TRUSTED_SIGMA = 0.03  # of the depth
+TRUSTED_SIGMA = 0.02  # of the depth
 
 
 class BlockMapper:

@@ -19,7 +19,7 @@ SIZE = 27
 
 START_SIGMA = np.repeat([1e-4, 1e-4, 1.0, 1.0, 2.0, 2.0, 0.02, 0.1, 10.0], 3)
 LEAST_JERK = np.repeat([0.3, 0.3], 3) ** 2  # spectral densities, in (m/s³)² s and (rad/s³)² s
-MOST_JERK = np.repeat([100.0, 300.0], 3) ** 2
+MOST_JERK = np.repeat([20.0, 80.0], 3) ** 2
 JERK_MEMORY_S = 0.2
 JERK_GAIN = 2.0
 STARTLING = 5.0
@@ -38,7 +38,7 @@ class MotionFilter:
         self.x[POSITION] = T_odom_rect[:3, 3]
         self.P = np.diag(START_SIGMA**2)
         self.P[:12, :12] = np.diag(np.repeat(sigma, 3) ** 2)
-        self._jerk = np.sqrt(LEAST_JERK * MOST_JERK)
+        self._jerk = np.repeat([4.0, 15.0], 3) ** 2
         self._corrected = np.zeros(6)
         self.surprise = 0.0  # the squared normalised innovation of the cameras' last pose
 

@@ -14,6 +14,7 @@ from esvo_py.tracking.filter import POSITION, RATE, VELOCITY, MotionFilter
 DEGREES_OF_FREEDOM = 4.0
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
+PULL = 0.7  # pairing with the nearest edge inside a gate shows only this share of a pose error
 DECOYS = 400
 ITERATIONS = 3
 INFLATION = 3.0  # a point's own error repeats from slice to slice, so its events say less than they seem to
@@ -78,7 +79,7 @@ def pair(motion: MotionFilter, edge_map: EdgeMap, events: list[Array], at_s: flo
         counts.append(edge_map.edges[:, e.SAY] @ sums)
         rows.append(measurements(edge_map.edges, seen, sums, side, pinhole))
     table, (paired, by_chance) = np.concatenate(rows), (counts[0] + counts[1])[[e.COUNT, e.BY_CHANCE]].tolist()
-    return Pairing(table[:, :12], *table[:, 12:].T, len(events[0]) + len(events[1]), paired, by_chance)
+    return Pairing(table[:, :12] * PULL, *table[:, 12:].T, len(events[0]) + len(events[1]), paired, by_chance)
 
 
 def align(motion: MotionFilter, pairing: Pairing) -> None:
