@@ -8,6 +8,8 @@ from esvo_py.rig import Rig
 from esvo_py.surface import kernels
 from esvo_py.surface.kernels import FLAG_BITS, FLICKER, HOT
 
+cv2.setNumThreads(1)  # its idle threads spin, and the other core has the other stages to run
+
 FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took to fire
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
 HOT_HZ, HOT_CHECK_US = 60, 250_000
