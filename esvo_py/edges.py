@@ -160,23 +160,40 @@ def nearest(
 
 
 @kernel
+def select(events: Array, at_s: float, span_s: float, most: int) -> Array:
+    """Up to `most` of a Slice's events within a span about `at_s`, evenly picked and timed from `at_s`."""
+    first, end = 0, len(events)
+    while first < end and events[first, 2] < at_s - span_s / 2 - 1e-7:
+        first += 1
+    while first < end and events[end - 1, 2] >= at_s + span_s / 2 - 1e-7:
+        end -= 1
+    picked = np.empty((min(end - first, most), 4), np.float32)
+    stride = (end - first) / max(len(picked), 1)
+    for k in range(len(picked)):
+        for column in range(4):
+            picked[k, column] = events[first + int(k * stride), column]
+        picked[k, 2] -= at_s
+    return picked
+
+
+@kernel
 def observe(
-    seen: Array, events: Array, at_s: float, gate_px: float, flow_doubt: float, pinhole: Array, sums: Array, decoys: int
+    seen: Array, events: Array, gate_px: float, flow_doubt: float, decoys: int, pinhole: Array, sums: Array
 ) -> None:
-    """Adds each event to the sums of its nearest edge. `seen` is projected at `at_s`, on the events' scale of time.
+    """Adds each event to the sums of its nearest edge. The events are timed from the moment of `seen`.
 
     Up to `decoys` events are paired once more after being moved aside, to tell how many would find an edge by chance.
     """
     if len(events) == 0:
         return
-    starts, members = index_cells(seen, max(at_s - events[0, 2], events[-1, 2] - at_s), gate_px + 0.3, pinhole)
+    starts, members = index_cells(seen, max(-events[0, 2], events[-1, 2]), gate_px + 0.3, pinhole)
     gate, doubt = np.float32(gate_px), np.float32(flow_doubt)
     decoy_every = len(events) // (decoys + 1) + 1
     for k in range(len(events) + len(events) // decoy_every):
         source, du, dv = k, np.float32(0), np.float32(0)
         if k >= len(events):
             source, du, dv = (k - len(events)) * decoy_every, np.float32(k % 2 * 12 - 6), np.float32((k & 2) * 5 - 5)
-        t, polarity = events[source, 2] - np.float32(at_s), events[source, 3]
+        t, polarity = events[source, 2], events[source, 3]
         event = events[source, 0] + du, events[source, 1] + dv, t, polarity
         i, r, s = nearest(seen, starts, members, pinhole, event, gate, doubt)
         if i >= 0 and k >= len(events):

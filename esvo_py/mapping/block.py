@@ -101,7 +101,8 @@ class BlockMapper:
                 flow = self._rectified.K[0, 0] * np.linalg.norm(twist * (rho, rho, rho, 1, 1, 1))
                 for side, events in enumerate((piece.left, piece.right)):
                     seen = self._project(T_middle, twist, side)
-                    e.observe(seen, events, -half_s, GATE_PX, FLOW_DOUBT * flow, self._rectified.pinhole, sums[side], 0)
+                    events = e.select(events, -half_s, 2 * half_s, len(events))
+                    e.observe(seen, events, GATE_PX, FLOW_DOUBT * flow, 0, self._rectified.pinhole, sums[side])
                 self._since_keyframe.append((T_middle, twist))
                 self._travel_px += flow * 2 * half_s
         self._sums[:, self._slots] += sums

@@ -39,7 +39,7 @@ class TimeSurfaces:
 
     def add_imu(self, samples: Array) -> None:
         """Queues IMU samples, stamped by the IMU's clock."""
-        if self._settings.use_imu and len(samples):
+        if len(samples):
             good = samples[np.isfinite(samples["gyro"] + samples["accel"]).all(1)]
             good["t"] -= self._imu_shift_us
             self._bad_imu += len(samples) - len(good)

@@ -3,15 +3,14 @@
 import numpy as np
 
 from esvo_py.data import Array, Finding
-from esvo_py.geometry import skew
 from esvo_py.rig import Rig
 from esvo_py.tracking import filter as f
+from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
+from esvo_py.tracking.imu_model import LEAST_NOISE, integrate, linearise
 
 G = 9.81
 TRIAL_SLICES, LONGEST_TRIAL_SLICES = 50, 3000
-LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample
-NOISE_MEMORY = 0.02
 GATE = 40.0  # on the squared normalised innovation of six values
 SPIKE = np.repeat([1.0, 10.0], 3)
 MOST_PROTEST = 4.0  # the cameras' mean surprise; it is about 1 with a sound IMU
@@ -32,8 +31,8 @@ class Inertial:
         self._mounted = rig.T_left_imu is not None
         T_left_imu = np.eye(4) if rig.T_left_imu is None else rig.T_left_imu
         T_rect_imu = rig.rectified.T_left_rect.T @ T_left_imu
-        self._R, self._lever = T_rect_imu[:3, :3], T_rect_imu[:3, 3]
-        self._noise, self._recent = 100 * LEAST_NOISE, np.empty((0, 6))
+        self._R, self._lever = T_rect_imu[:3, :3].copy(), T_rect_imu[:3, 3].copy()
+        self._noise, self._recent = 100 * LEAST_NOISE, np.full((2, 6), np.nan)
         self._trial: list[Array] = []
         self._trial_slices, self._surprises, self._protest, self._last_us = TRIAL_SLICES, 0, 0.0, 0
         self.in_use = False
@@ -68,50 +67,34 @@ class Inertial:
             )
             return
         self._last_us = t_us
-        values = np.concatenate([samples["gyro"] @ self._R.T, samples["accel"] @ self._R.T], axis=1)
-        self._learn_noise(values)
-        reading, later_s = values.mean(0), float((samples["t"] - t_us).mean()) * 1e-6
+        reading, later_s = integrate(samples, t_us, self._R, self._recent, self._noise)
         if self.in_use:
-            self._measure(motion, reading, later_s, np.diag((self._noise + LEAST_NOISE) / len(samples)))
+            self._measure(motion, reading, later_s, len(samples))
         elif seeing:
             self._try_out(motion, reading)
 
-    def _learn_noise(self, values: Array) -> None:
-        """From second differences, which smooth motion does not reach. Vibration counts as noise; a spike does not."""
-        run = np.concatenate([self._recent, values])
-        self._recent = run[-2:]
-        if len(run) > 2:
-            variance = ((run[2:] - 2 * run[1:-1] + run[:-2]) ** 2).mean(0) / 6
-            self._noise += NOISE_MEMORY * (np.minimum(variance, 10 * (self._noise + LEAST_NOISE)) - self._noise)
-
-    def _measure(self, motion: MotionFilter, reading: Array, later_s: float, noise: Array) -> None:
-        x, eye = motion.x, np.eye(3)
-        force, spin, lever = (x[f.ACCELERATION] - x[f.GRAVITY]) @ motion.R, skew(x[f.RATE]), skew(self._lever)
-        gyro = x[f.RATE] + later_s * x[f.ANGULAR_ACCELERATION] + x[f.GYRO_BIAS]
-        accel = force - later_s * spin @ force - lever @ x[f.ANGULAR_ACCELERATION] + spin @ spin @ self._lever
-        innovation = reading - np.concatenate([gyro, accel + x[f.ACCEL_BIAS]])
-        H = np.zeros((6, f.SIZE))
-        H[:3, f.RATE] = H[:3, f.GYRO_BIAS] = H[3:, f.ACCEL_BIAS] = eye
-        H[:3, f.ANGULAR_ACCELERATION], H[3:, f.ANGULAR_ACCELERATION] = later_s * eye, -lever
-        H[3:, f.ANGLE], H[3:, f.ACCELERATION], H[3:, f.GRAVITY] = skew(force), motion.R.T, -motion.R.T
+    def _measure(self, motion: MotionFilter, reading: Array, later_s: float, samples: int) -> None:
+        sigma = np.sqrt((self._noise + LEAST_NOISE) / samples)
+        rows, P = linearise(motion.x, motion.R, self._lever, reading, later_s, sigma), motion.P.copy()
+        step, surprise = kalman.condition(P, rows)
 
         # One surprising reading is a spike. Several in a row are a knock that the filter did not expect.
-        surprising = innovation @ np.linalg.solve(H @ motion.P @ H.T + noise, innovation) > GATE
-        self._surprises = self._surprises + 1 if surprising else 0
-        if surprising and (np.abs(innovation) > SPIKE).any():
+        self._surprises = self._surprises + 1 if surprise > GATE else 0
+        if not self._surprises:
+            motion.correct(step, P)
+        elif ((miss := np.abs(rows[:, -1] * sigma)) > SPIKE).any():
             self.finding = Finding("imu_spikes", "single IMU samples are far off and are left out; check its cable")
-        elif self._surprises != 1:
-            if surprising:
-                motion.loosen(f.RATE, innovation[:3])
-                motion.loosen(f.ACCELERATION, np.linalg.norm(innovation[3:]))
-            motion.update(H, innovation, noise)
+        elif self._surprises > 1:
+            motion.loosen(f.RATE, miss[:3])
+            motion.loosen(f.ACCELERATION, miss[3:].max())
+            motion.correct(kalman.condition(motion.P, rows)[0], motion.P)
 
         self._protest += 0.05 * (min(motion.surprise, 3 * MOST_PROTEST) - self._protest)
         biased = (np.abs(motion.x[f.GYRO_BIAS.start : f.ACCEL_BIAS.stop]) > LARGEST_BIAS).any()
         if biased or self._protest > MOST_PROTEST or self._surprises > TRIAL_SLICES // 2:
             self._set_aside("imu_disagrees", "the IMU disagreed with the cameras and was set aside; check its axes")
             self._trial_slices = min(8 * self._trial_slices, LONGEST_TRIAL_SLICES)
-            motion.loosen(slice(f.POSE.start, f.ACCELERATIONS.stop), np.repeat([0.005, 0.002, 0.1, 0.05, 1, 1], 3))
+            motion.loosen(f.MOTION, np.repeat([0.005, 0.002, 0.1, 0.05, 1, 1], 3))
 
     def _try_out(self, motion: MotionFilter, reading: Array) -> None:
         self._trial.append(np.concatenate([reading, motion.x[f.RATE]]))

@@ -1,26 +1,63 @@
-"""Tells whether events really lie on the map's edges, or only fall near them by chance."""
+"""Judges from the pairing of events whether the tracker is locked on the map, coming to rest, or blind."""
 
 import math
 
-from esvo_py.tracking.vision import Pairing
+from esvo_py.tracking import filter as f
+from esvo_py.tracking.filter import MotionFilter
+from esvo_py.tracking.vision import Evidence
 
-OVER_CHANCE = 1.3
-SIGMAS = 3.0
+OVER_CHANCE, SIGMAS = 1.3, 3.0
+MEMORIES = 0.6, 0.95  # from slice to slice: a quick judgement, and a patient one for faint motion
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
+
+REST_FLOW = 0.06  # focal lengths a second; a silence after less than this is a stop
+FADE_SLICES = 12  # so is one that comes on over this many slices; any other is a blackout
+SLACK = 1.5
 
 
 class Lock:
-    """Counts of paired events that fade by `memory` with each slice."""
+    """Whether more events have lately fallen on the map's edges than chance explains."""
 
-    def __init__(self, memory: float) -> None:
-        self._memory, self._most = memory, MOST_COUNTED * (1 - memory)
-        self._paired = self._by_chance = 0.0
+    def __init__(self) -> None:
+        self._counts = [Evidence(0, 0) for _ in MEMORIES]
+        self.firm = self.faint = False
 
-    def add(self, pairing: Pairing) -> None:
-        """Counts one more slice."""
-        share = min(self._most / (pairing.paired + 1), 1)
-        self._paired = self._memory * self._paired + share * pairing.paired
-        self._by_chance = self._memory * self._by_chance + share * pairing.by_chance
+    def add(self, evidence: Evidence) -> None:
+        """Counts one more slice. The lock is `firm` if this slice bears it out, and `faint` if only their sum does."""
+        for k, (memory, (paired, by_chance)) in enumerate(zip(MEMORIES, self._counts)):
+            share = min(MOST_COUNTED * (1 - memory) / (evidence.paired + 1), 1)
+            paired, by_chance = (
+                memory * paired + share * evidence.paired,
+                memory * by_chance + share * evidence.by_chance,
+            )
+            self._counts[k] = Evidence(paired, by_chance)
+        quick, patient = (n > OVER_CHANCE * chance + SIGMAS * math.sqrt(chance + 4) for n, chance in self._counts)
+        self.firm, self.faint = quick and evidence.paired > OVER_CHANCE * evidence.by_chance + 8, quick or patient
 
-    def __bool__(self) -> bool:
-        return self._paired > OVER_CHANCE * self._by_chance + SIGMAS * math.sqrt(self._by_chance + 4)
+
+class Pace:
+    """Edges fire in proportion to their flow, so a dwindling stream bounds the speed when it can no longer measure it."""
+
+    def __init__(self) -> None:
+        self._events = self._usual_events = self._usual_flow = 0.0
+        self._fading_slices = 0
+
+    def add(self, evidence: Evidence, flow: float, has_edges: bool) -> None:
+        """Takes one slice's evidence, and the filter's flow."""
+        self._events += 0.3 * (max(evidence.paired - evidence.by_chance, 0) - self._events)
+        if has_edges:
+            self._usual_events, self._usual_flow, self._fading_slices = self._events, flow, 0
+        else:
+            self._fading_slices += self._events > 0.2 * evidence.by_chance + 5
+
+    @property
+    def slowing(self) -> bool:
+        """Whether a silence now would mean that the camera has stopped."""
+        return self._usual_flow < REST_FLOW or self._fading_slices > FADE_SLICES
+
+    def bound(self, motion: MotionFilter, flow: float) -> None:
+        """Holds the filter's speed to what the events allow, or a camera that brakes would seem to go on, or reverse."""
+        most = SLACK * self._usual_flow * (self._events + 1) / (self._usual_events + 1)
+        if flow > most:
+            motion.x[f.TWIST] *= most / flow
+            motion.x[f.ACCELERATIONS] = 0

@@ -1,48 +1,48 @@
 """The third stage: slices and maps in; a pose and a velocity for every slice out."""
 
+import math
 from collections import deque
 from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import SLICE_US, Array, EdgeMap, Finding, Motion, Slice, State
 from esvo_py.geometry import moved, rotation_between, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
-from esvo_py.tracking import vision
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial
-from esvo_py.tracking.lock import OVER_CHANCE, Lock
-from esvo_py.tracking.pace import Pace
+from esvo_py.tracking.lock import Lock, Pace
+from esvo_py.tracking.vision import Vision
 
 UP = np.array([0.0, 0, 1])
 FEWEST_EDGES = 30
 KEPT_SLICES, TRIAL_SLICES = 30, 3
-START_PX, TRAIL_PX, TRANS = 0.1, 4.0, 0.5
-STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
+START_PX, START_TRAIL_PX = 0.1, 4.0  # at a cold start: doubt of the position, and of the way moved in one decay
 PATIENCE_US = 60_000  # without a lock, before tracking ends; half as long if there are edges that do not fit
 DEAD_RECKONING_US = 3_000_000
-TRACKED_EVENTS = 2000
-MAP_ERROR, MAP_CREEP = 0.006, 0.002
+WIDESPREAD = 0.6  # of the image; unexplained events in less of it are a passer-by, not the camera's own motion
+
+# What the filter cannot see, because it takes the map as right.
 DRIFT = 0.003  # of the way moved and turned
+MAP_ERROR, MAP_CREEP = 0.012, 0.002  # of the speed; and in m/s and rad/s
 
 
 class Tracker:
     """Follows the camera in the odom frame, which never jumps; the mapper's corrections go into T_world_odom."""
 
     def __init__(self, rig: Rig, settings: Settings) -> None:
-        self._rectified, self._inertial, self._most_events = rig.rectified, Inertial(rig), settings.events_per_slice
+        self._rectified, self._inertial = rig.rectified, Inertial(rig)
+        self._use_imu = settings.use_imu
         self._filter = self._last_good = MotionFilter(np.eye(4), 0, np.ones(4))
-        self._map: EdgeMap | None = None
+        self._vision: Vision | None = None
         self._offer: EdgeMap | None = None
         self._slices: deque[Slice] = deque(maxlen=KEPT_SLICES)
-        self._lock, self._faint_lock = Lock(0.6), Lock(0.95)
+        self._lock, self._pace = Lock(), Pace()
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
-        self._travelled = np.zeros(6)
-        self._up, self._pace = UP, Pace()
+        self._up, self._moved_m, self._turned = UP, 0.0, 0.0
 
     def set_map(self, edge_map: EdgeMap) -> None:
         """Takes the mapper's latest map."""
@@ -51,15 +51,16 @@ class Tracker:
         if edge_map.provisional:
             self._offer = edge_map
         elif edge_map.epoch == self._epoch:
-            self._map, self._T_world_odom = edge_map, edge_map.T_world_odom
+            self._vision, self._T_world_odom = Vision(edge_map, self._rectified.pinhole), edge_map.T_world_odom
 
     def step(self, piece: Slice) -> Motion:
         """The motion at the end of the slice."""
+        piece = piece if self._use_imu else replace(piece, imu=piece.imu[:0])
         self._slices.append(piece)
-        if self._map and self._state == State.TRACKING:
-            self._track(piece, self._map)
-        elif self._map and self._state == State.HOLDING:
-            self._hold(piece, self._map)
+        if self._vision and self._state == State.TRACKING:
+            self._track(piece, self._vision)
+        elif self._vision and self._state == State.HOLDING:
+            self._hold(piece, self._vision)
         else:
             if self._state == State.LOST:
                 self._coast(piece)
@@ -79,7 +80,7 @@ class Tracker:
 
     @property
     def findings(self) -> list[Finding]:
-        """What is wrong with the IMU."""
+        """What has been wrong with the IMU."""
         return [self._inertial.finding] if self._inertial.finding else []
 
     def _start(self, offer: EdgeMap) -> None:
@@ -88,55 +89,58 @@ class Tracker:
         up = self._inertial.up(np.concatenate([piece.imu for piece in self._slices])) if first else None
         level = np.eye(3) if up is None else rotation_between(offer.T_odom_rect[:3, :3] @ up, UP)
         offer = replace(offer, T_odom_rect=transform(level) @ offer.T_odom_rect)
-        depth = 1 / np.median(offer.edges[:, e.RHO])
-        sigma = np.outer((START_PX, TRAIL_PX / offer.decay_s), (depth * TRANS, 1)).ravel() / self._rectified.K[0, 0]
-        trial, lock = MotionFilter(offer.T_odom_rect, offer.t_us, sigma), Lock(0.6)
+        vision, lock = Vision(offer, self._rectified.pinhole), Lock()
+        doubt = np.array([START_PX, START_TRAIL_PX / offer.decay_s]) / self._rectified.K[0, 0]
+        trial = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(doubt, (0.5 / vision.typical_rho, 1)).ravel())
         trial.x[f.TWIST] = self._filter.x[f.TWIST]
         for piece in self._slices:
             if offer.t_us < piece.t_us < offer.t_us + KEPT_SLICES * SLICE_US:
-                lock.add(self._follow(trial, piece, offer))
-        if lock:
-            self._filter, self._last_good, self._lock, self._map = trial, copy(trial), lock, offer
+                lock.add(vision.follow(trial, piece))
+        if lock.firm:
+            self._filter, self._last_good, self._lock, self._vision = trial, copy(trial), lock, vision
             self._state, self._epoch, self._T_world_odom = State.TRACKING, offer.t_us, offer.T_world_odom
             self._up = level @ UP if first else self._up  # an IMU that turns out wrong must not leave the world tilted
             self._inertial.restart()
 
-    def _track(self, piece: Slice, edge_map: EdgeMap) -> None:
-        pairing = self._follow(self._filter, piece, edge_map)
-        self._inertial.update(self._filter, piece.imu, seeing=bool(self._lock))
-        self._lock.add(pairing)
-        self._faint_lock.add(pairing)
-        slow = self._pace.is_slowing(self._filter, edge_map, piece, pairing, self._inertial.in_use)
-        if (
-            (self._lock or self._faint_lock)
-            if slow
-            else (self._lock and pairing.paired > OVER_CHANCE * pairing.by_chance + 8)
-        ):
+    def _track(self, piece: Slice, vision: Vision) -> None:
+        evidence = vision.follow(self._filter, piece)
+        self._lock.add(evidence)
+        self._inertial.update(self._filter, piece.imu, seeing=self._lock.firm)
+        self._pace.add(evidence, flow := vision.flow(self._filter), piece.has_edges)
+        if self._inertial.in_use:
+            self._up = -self._T_world_odom[:3, :3] @ self._filter.x[f.GRAVITY]
+        elif not piece.has_edges:
+            self._pace.bound(self._filter, flow)
+        if self._lock.faint if self._pace.slowing else self._lock.firm:
             self._last_good = copy(self._filter)
-            if self._inertial.in_use:
-                self._up = -self._T_world_odom[:3, :3] @ self._filter.x[f.GRAVITY]
         elif self._filter.t_us - self._last_good.t_us > PATIENCE_US // (2 if piece.has_edges else 1):
-            self._filter, self._offer = copy(self._last_good), None
-            self._state = State.HOLDING if slow else State.LOST
-            self._lock, self._faint_lock = Lock(0.6), Lock(0.95)
-            if slow:
-                self._filter.rest(piece.t_us)
-            else:
-                for missed in self._slices:
-                    if missed.t_us > self._filter.t_us + SLICE_US:
-                        self._coast(missed)
+            self._give_up(piece.t_us)
 
-    def _hold(self, piece: Slice, edge_map: EdgeMap) -> None:
-        """The pose stays exactly as it is until the edges fire again."""
+    def _give_up(self, t_us: int) -> None:
+        """Goes back to the last state that the events bore out, and from there rests or coasts."""
+        self._filter, self._offer, self._lock = copy(self._last_good), None, Lock()
+        self._state = State.HOLDING if self._pace.slowing else State.LOST
+        if self._state == State.HOLDING:
+            self._filter.rest(t_us)
+        for missed in self._slices:
+            if missed.t_us > self._filter.t_us + SLICE_US:
+                self._coast(missed)
+
+    def _hold(self, piece: Slice, vision: Vision) -> None:
+        """The pose stays exactly as it is until the map's edges fire again."""
         self._filter.rest(piece.t_us - SLICE_US // 2)
-        events, pinhole = self._thinned(piece), self._rectified.pinhole
-        pairing = vision.pair(self._filter, edge_map, events, -SLICE_US * 0.5e-6, pinhole)
-        self._lock.add(pairing)
-        self._faint_lock.add(pairing)
-        if self._lock or self._faint_lock:
+        self._lock.add(vision.watch(self._filter, piece))
+        if self._lock.faint:
             self._state, self._last_good = State.TRACKING, copy(self._filter)
-        elif all(recent.has_edges for recent in self._slices) or self._inertial.turning(self._filter, piece.imu):
+        elif self._inertial.turning(self._filter, piece.imu) or self._everything_moves():
             self._state, self._last_good = State.LOST, copy(self._filter)
+
+    def _everything_moves(self) -> bool:
+        if not all(piece.has_edges for piece in self._slices):
+            return False
+        u, v = np.concatenate([piece.left[:, :2] for piece in self._slices]).T
+        counts = np.histogram2d(u, v, 6, [(0, side) for side in self._rectified.size])[0]
+        return bool(np.mean(counts > 0.15 * counts.mean()) > WIDESPREAD)
 
     def _coast(self, piece: Slice) -> None:
         """Follows the IMU for a while, and otherwise comes to a halt."""
@@ -147,35 +151,25 @@ class Tracker:
         else:
             self._filter.brake(t_us)
 
-    def _follow(self, motion: MotionFilter, piece: Slice, edge_map: EdgeMap) -> vision.Pairing:
-        """Aligns the slice in one step, or in several short ones while the velocity is unsure."""
-        pinhole, events = self._rectified.pinhole, self._thinned(piece)
-        flow_doubt = vision.doubt_px(motion, edge_map, pinhole)[1]
-        steps = min(int(flow_doubt * SLICE_US * 1e-6 / STEP_DOUBT_PX) + 1, MOST_STEPS)
-        step_s = SLICE_US * 1e-6 / steps
-        for k in range(-steps, 0):
-            motion.predict(piece.t_us + round((k + 0.5) * step_s * 1e6))
-            part = [rows[slice(*rows[:, 2].searchsorted((k * step_s, (k + 1) * step_s)))] for rows in events]
-            pairing = vision.pair(motion, edge_map, part if steps > 1 else events, (k + 0.5) * step_s, pinhole)
-            vision.align(motion, pairing)
-        self.pairing = pairing
-        return pairing
-
-    def _thinned(self, piece: Slice) -> list[Array]:
-        return [np.ascontiguousarray(rows[:: len(rows) // TRACKED_EVENTS + 1]) for rows in (piece.left, piece.right)]
-
     def _motion(self, t_us: int) -> Motion:
-        motion, R_left_rect = self._filter, self._rectified.T_left_rect[:3, :3]
+        """The filter stands in the middle of the slice, so this looks a little ahead."""
+        motion, T_left_rect = self._filter, self._rectified.T_left_rect
         ahead_s = 0.0 if self._state == State.WAITING else (t_us - motion.t_us) * 1e-6
-        T_odom_left = moved(motion.T_odom_rect, ahead_s * motion.twist) @ self._rectified.T_left_rect.T
-        pose_axes, twist_axes = np.eye(6), np.zeros((6, 6))
-        pose_axes[3:, 3:], twist_axes[:3, :3], twist_axes[3:, 3:] = motion.R, R_left_rect @ motion.R.T, R_left_rect
-        twist = twist_axes @ (motion.x[f.TWIST] + ahead_s * motion.x[f.ACCELERATIONS])
-        speeds = np.hypot.reduce(twist.reshape(2, 3), axis=1).repeat(3)
-        self._travelled += speeds * (SLICE_US * 1e-6)
-        pose_covariance = pose_axes @ motion.P[f.POSE, f.POSE] @ pose_axes.T + np.diag((DRIFT * self._travelled) ** 2)
-        twist_covariance = twist_axes @ motion.twist_covariance(ahead_s) @ twist_axes.T
-        twist_covariance += np.diag((MAP_ERROR * speeds + MAP_CREEP) ** 2)
-        return Motion(
-            t_us, self._state, T_odom_left, self._T_world_odom, twist, pose_covariance, twist_covariance, self._epoch
+        T_odom_left = moved(motion.T_odom_rect, ahead_s * motion.twist) @ T_left_rect.T
+        axes = np.eye(12, 18)  # from the state to a Motion's pose and twist
+        axes[f.ANGLE, f.ANGLE], axes[f.RATE, f.RATE] = motion.R, T_left_rect[:3, :3]
+        axes[f.VELOCITY, f.VELOCITY] = T_odom_left[:3, :3].T
+        axes[f.TWIST, f.ACCELERATIONS] = ahead_s * axes[f.TWIST, f.TWIST]
+        twist, covariance = axes[f.TWIST] @ motion.x[f.MOTION], axes @ motion.P[f.MOTION, f.MOTION] @ axes.T
+
+        speed, rate = math.hypot(*twist[:3].tolist()), math.hypot(*twist[3:].tolist())
+        self._moved_m, self._turned = self._moved_m + speed * SLICE_US * 1e-6, self._turned + rate * SLICE_US * 1e-6
+        unseen = (
+            DRIFT * self._moved_m,
+            DRIFT * self._turned,
+            MAP_ERROR * speed + MAP_CREEP,
+            MAP_ERROR * rate + MAP_CREEP,
         )
+        covariance.flat[::13] += np.square(unseen).repeat(3)
+        covariances = covariance[f.POSE, f.POSE], covariance[f.TWIST, f.TWIST]
+        return Motion(t_us, self._state, T_odom_left, self._T_world_odom, twist, *covariances, self._epoch)

@@ -1,103 +1,132 @@
 """Corrects the filter's pose and velocity together by aligning a slice's events with the map's edges."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from esvo_py import edges as e
-from esvo_py.data import Array, EdgeMap
+from esvo_py.data import SLICE_US, Array, EdgeMap, Slice
 from esvo_py.geometry import inverse
 from esvo_py.jit import kernel
-from esvo_py.tracking.filter import POSITION, RATE, VELOCITY, MotionFilter
+from esvo_py.tracking import filter as f
+from esvo_py.tracking import kalman
+from esvo_py.tracking.filter import MotionFilter
 
-DEGREES_OF_FREEDOM = 4.0
-EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
+MOST_EDGES, MOST_EVENTS, DECOYS = 1500, 1500, 200  # events are per camera and slice
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
+STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
+EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
 PULL = 0.7  # pairing with the nearest edge inside a gate shows only this share of a pose error
-DECOYS = 400
-ITERATIONS = 3
-INFLATION = 3.0  # a point's own error repeats from slice to slice, so its events say less than they seem to
+INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its events say less than they seem to
+DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3
+
+# Rows of a table of measurements, after the 12 derivatives by pose and twist.
+DISTANCE, VARIANCE, SAY = 12, 13, 14
 
 
-@dataclass(frozen=True)
-class Pairing:
-    """Events paired with edges: one row for each edge and camera that had any."""
+class Evidence(NamedTuple):
+    """How many events found an edge, and how many would have in a wrong map. Each counts by the say of its edge."""
 
-    jacobians: Array  # (n, 12): pixels per step of the pose and of the twist, in the camera's frame
-    distances: Array
-    variances: Array
-    say: Array
-    events: int
-    paired: float  # each event counts by the say of its edge
-    by_chance: float  # how many events would have been paired with a wrong map
+    paired: float
+    by_chance: float
+
+
+class Vision:
+    """The surest edges of one map, ready to be aligned with slices."""
+
+    def __init__(self, edge_map: EdgeMap, pinhole: Array) -> None:
+        edges = edge_map.edges
+        if len(edges) > MOST_EDGES:
+            # The newest edges are all that covers a part of the scene just come into view, so luck has a part too.
+            luck = np.arange(1, len(edges) + 1) * 0.618034 % 1
+            edges = edges[np.sort(np.argpartition(luck * (edges[:, e.VARIANCE] + 0.1), MOST_EDGES)[:MOST_EDGES])]
+        self._edges, self._map, self._pinhole = edges, edge_map, pinhole
+        self.typical_rho = float(np.mean(edges[:, e.RHO]))
+
+    def flow(self, motion: MotionFilter) -> float:
+        """How fast a typical edge moves, in focal lengths a second."""
+        twist = motion.x[f.TWIST].tolist()
+        return math.hypot(self.typical_rho * math.hypot(*twist[:3]), *twist[3:])
+
+    def follow(self, motion: MotionFilter, piece: Slice) -> Evidence:
+        """Brings the filter to the slice in one step, or in several short ones while the velocity is unsure."""
+        steps = min(int(self._doubt_px(motion)[1] * SLICE_US * 1e-6 / STEP_DOUBT_PX) + 1, MOST_STEPS)
+        step_s, paired, by_chance = SLICE_US * 1e-6 / steps, 0.0, 0.0
+        for k in range(-steps, 0):
+            motion.predict(piece.t_us + round((k + 0.5) * step_s * 1e6))
+            table, evidence = self._pair(motion, piece, (k + 0.5) * step_s, step_s)
+            step, P, motion.surprise = align(table, motion.P)
+            motion.correct(step, P)
+            paired, by_chance = paired + evidence.paired, by_chance + evidence.by_chance
+        return Evidence(paired, by_chance)
+
+    def watch(self, motion: MotionFilter, piece: Slice) -> Evidence:
+        """Pairs the slice's events without moving the filter."""
+        return self._pair(motion, piece, -SLICE_US * 0.5e-6, SLICE_US * 1e-6)[1]
+
+    def _doubt_px(self, motion: MotionFilter) -> tuple[float, float]:
+        """How unsure the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
+        variances, focal = motion.P.diagonal()[:12].tolist(), self._pinhole[0]
+        position, angle, velocity, rate = (sum(variances[k : k + 3]) / 3 for k in (0, 3, 6, 9))
+        rho_squared = self.typical_rho**2
+        return focal * math.sqrt(position * rho_squared + angle), focal * math.sqrt(velocity * rho_squared + rate)
+
+    def _pair(self, motion: MotionFilter, piece: Slice, at_s: float, span_s: float) -> tuple[Array, Evidence]:
+        T_rect_map, twist = inverse(motion.T_odom_rect) @ self._map.T_odom_rect, motion.twist
+        position_px, flow_doubt = self._doubt_px(motion)
+        gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
+        seen, sums = [], np.zeros((2, len(self._edges), e.SUM_COLUMNS), np.float32)
+        for side, rows in enumerate((piece.left, piece.right)):
+            events = e.select(rows, at_s, span_s, MOST_EVENTS)
+            seen.append(e.project(self._edges, T_rect_map, twist, side, self._pinhole, self._map.misalignment))
+            e.observe(seen[side], events, gate_px, 2 * flow_doubt, DECOYS, self._pinhole, sums[side])
+        table, paired, by_chance = tabulate(self._edges, (seen[0], seen[1]), sums, motion.R, self._pinhole)
+        return table, Evidence(paired, by_chance)
 
 
 @kernel
-def measurements(edges: Array, seen: Array, sums: Array, side: int, pinhole: Array) -> Array:
-    """Rows of 12 derivatives, the mean distance of the edge's events, and its variance."""
-    focal, offset = pinhole[0], side * pinhole[3]
-    rows, n = np.empty((len(edges), 15)), 0
-    for i in range(len(edges)):
-        count = sums[i, e.COUNT]
-        if count > 0:
-            x, y = (seen[i, e.U] - pinhole[1]) / focal, (seen[i, e.V] - pinhole[2]) / focal
-            by_pose = e.pose_jacobian(x, y, np.float64(seen[i, e.RHO]), seen[i, e.NX], seen[i, e.NY], offset)
-            for k in range(6):
-                rows[n, k], rows[n, 6 + k] = focal * by_pose[k], focal * by_pose[k] * sums[i, e.SUM_T] / count
-            by_rho = focal * offset * seen[i, e.NX]
-            unsure = edges[i, e.VARIANCE] + by_rho * by_rho * edges[i, e.RHO_VARIANCE]
-            rows[n, 12], rows[n, 13] = sums[i, e.SUM_R] / count, e.EVENT_VARIANCE / count + EDGE_VARIANCE + unsure
-            rows[n, 14] = edges[i, e.SAY]
-            n += 1
-    return rows[:n]
+def tabulate(
+    edges: Array, seen: tuple[Array, Array], sums: Array, R: Array, pinhole: Array
+) -> tuple[Array, float, float]:
+    """A table with one column for each edge and camera that had events, and the two figures of an Evidence."""
+    focal, n, paired, by_chance = pinhole[0], 0, 0.0, 0.0
+    for side in range(2):
+        for i in range(len(edges)):
+            n += sums[side, i, e.COUNT] > 0
+            paired += edges[i, e.SAY] * sums[side, i, e.COUNT]
+            by_chance += edges[i, e.SAY] * sums[side, i, e.BY_CHANCE]
+    table, n = np.empty((SAY + 1, n)), 0
+    for side in range(2):
+        view, offset = seen[side], side * pinhole[3]
+        for i in range(len(edges)):
+            count = sums[side, i, e.COUNT]
+            if count > 0:
+                x, y = (view[i, e.U] - pinhole[1]) / focal, (view[i, e.V] - pinhole[2]) / focal
+                by = e.pose_jacobian(x, y, np.float64(view[i, e.RHO]), view[i, e.NX], view[i, e.NY], offset)
+                by_pose = e.rotate(R, by[0], by[1], by[2]) + by[3:]  # the filter's translation is in odom
+                for k in range(6):
+                    table[k, n] = PULL * focal * by_pose[k]
+                    table[6 + k, n] = table[k, n] * sums[side, i, e.SUM_T] / count
+                unsure = edges[i, e.VARIANCE] + (focal * offset * view[i, e.NX]) ** 2 * edges[i, e.RHO_VARIANCE]
+                table[DISTANCE, n], table[SAY, n] = sums[side, i, e.SUM_R] / count, edges[i, e.SAY]
+                table[VARIANCE, n] = e.EVENT_VARIANCE / count + EDGE_VARIANCE + unsure
+                n += 1
+    return table, paired, by_chance
 
 
-def flow(motion: MotionFilter, edge_map: EdgeMap) -> float:
-    """How fast a typical edge moves, in focal lengths a second."""
-    velocity, rate = motion.x[VELOCITY], motion.x[RATE]
-    return math.hypot(*velocity * edge_map.edges[:, e.RHO].mean(), *rate)
-
-
-def doubt_px(motion: MotionFilter, edge_map: EdgeMap, pinhole: Array) -> tuple[float, float]:
-    """How unsure the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
-    rho = edge_map.edges[:, e.RHO].mean()
-    position, angle, velocity, rate = motion.P.diagonal()[:12].reshape(4, 3).mean(1)
-    return pinhole[0] * np.sqrt(position * rho**2 + angle), pinhole[0] * np.sqrt(velocity * rho**2 + rate)
-
-
-def pair(motion: MotionFilter, edge_map: EdgeMap, events: list[Array], at_s: float, pinhole: Array) -> Pairing:
-    """Pairs both cameras' events with the map, given the filter's state at `at_s` on the events' scale of time."""
-    T_rect_map, twist = inverse(motion.T_odom_rect) @ edge_map.T_odom_rect, motion.twist
-    position_px, flow = doubt_px(motion, edge_map, pinhole)
-    gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
-    rows, counts = [], []
-    for side in (0, 1):
-        seen = e.project(edge_map.edges, T_rect_map, twist, side, pinhole, edge_map.misalignment)
-        sums = np.zeros((len(seen), e.SUM_COLUMNS), np.float32)
-        e.observe(seen, events[side], at_s, gate_px, 2 * flow, pinhole, sums, DECOYS)
-        counts.append(edge_map.edges[:, e.SAY] @ sums)
-        rows.append(measurements(edge_map.edges, seen, sums, side, pinhole))
-    table, (paired, by_chance) = np.concatenate(rows), (counts[0] + counts[1])[[e.COUNT, e.BY_CHANCE]].tolist()
-    return Pairing(table[:, :12] * PULL, *table[:, 12:].T, len(events[0]) + len(events[1]), paired, by_chance)
-
-
-def align(motion: MotionFilter, pairing: Pairing) -> None:
-    """An iterated Kalman update in which each edge is weighted as if its error followed Student's t."""
-    to_camera = np.eye(12)
-    to_camera[POSITION, POSITION] = to_camera[VELOCITY, VELOCITY] = motion.R.T
-    cross = motion.P[:, :12] @ to_camera.T
-    prior, J = to_camera @ cross[:12], pairing.jacobians
-    errors = pairing.distances
+@kernel
+def align(table: Array, prior: Array) -> tuple[Array, Array, float]:
+    """An iterated Kalman update, each edge weighted as if its error followed Student's t: step, covariance, surprise."""
+    step, weights = np.zeros(kalman.SIZE), np.empty(table.shape[1])
     for _ in range(ITERATIONS):
-        weighted = J.T * (
-            pairing.say * (DEGREES_OF_FREEDOM + 1) / INFLATION / (DEGREES_OF_FREEDOM * pairing.variances + errors**2)
-        )
-        information = weighted @ J
-        mixing = np.linalg.inv(np.eye(12) + information @ prior)
-        pull = mixing @ (weighted @ pairing.distances)
-        errors = pairing.distances - J @ (prior @ pull)
-    motion.correct(cross @ pull, motion.P - cross @ mixing @ information @ cross.T)
-    motion.surprise = float(
-        pull[:6] @ np.linalg.solve(information[:6, :6] + 1e-6 * np.eye(6), weighted[:6] @ pairing.distances)
-    )
+        errors = table[DISTANCE].copy()
+        for k in range(12):
+            for n in range(len(errors)):
+                errors[n] -= table[k, n] * step[k]
+        for n in range(len(errors)):
+            scale = DEGREES_OF_FREEDOM * table[VARIANCE, n] + errors[n] * errors[n]
+            weights[n] = table[SAY, n] * (DEGREES_OF_FREEDOM + 1) / INFLATION / scale
+        P = prior.copy()
+        step, surprise = kalman.condition(P, kalman.compress(table[: DISTANCE + 1], weights))
+    return step, P, surprise

@@ -1,0 +1,59 @@
+"""What an IMU should read, given the filter's state."""
+
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.edges import rotate
+from esvo_py.jit import kernel
+from esvo_py.tracking import kalman as k
+
+LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample
+NOISE_MEMORY = 0.01
+
+
+@kernel
+def integrate(samples: Array, t_us: int, R_rect_imu: Array, recent: Array, noise: Array) -> tuple[Array, float]:
+    """The mean turn rate and force in the camera's axes, and how many seconds after `t_us` they hold.
+
+    `noise` follows the variance of second differences with the two `recent` samples, which smooth motion does not
+    reach. Vibration counts as noise; a spike does not.
+    """
+    reading, later_s = np.zeros(6), 0.0
+    for sample in samples:
+        gyro, accel = sample["gyro"], sample["accel"]
+        values = rotate(R_rect_imu, gyro[0], gyro[1], gyro[2]) + rotate(R_rect_imu, accel[0], accel[1], accel[2])
+        for i in range(6):
+            variance = (values[i] - 2 * recent[1, i] + recent[0, i]) ** 2 / 6
+            if not np.isnan(variance):
+                noise[i] += NOISE_MEMORY * (min(variance, 10 * (noise[i] + LEAST_NOISE[i])) - noise[i])
+            recent[0, i], recent[1, i] = recent[1, i], values[i]
+            reading[i] += values[i] / len(samples)
+        later_s += (sample["t"] - t_us) * 1e-6 / len(samples)
+    return reading, later_s
+
+
+@kernel
+def linearise(x: Array, R: Array, lever: Array, reading: Array, later_s: float, sigma: Array) -> Array:
+    """Six rows for `kalman.condition`, for an IMU that sits at `lever` in the camera's frame."""
+    rate, spin_up = x[k.RATE :], x[k.ANGULAR_ACCELERATION :]
+    force, swing = np.zeros(3), np.zeros(3)
+    for i in range(3):
+        swing[i] = rate[(i + 1) % 3] * lever[(i + 2) % 3] - rate[(i + 2) % 3] * lever[(i + 1) % 3]
+        for j in range(3):
+            force[i] += R[j, i] * (x[k.ACCELERATION + j] - x[k.GRAVITY + j])
+    rows = np.zeros((6, k.SIZE + 1))
+    for i in range(3):
+        gyro, accel, a, b = rows[i], rows[3 + i], (i + 1) % 3, (i + 2) % 3  # a and b index cross products
+        gyro[k.RATE + i], gyro[k.ANGULAR_ACCELERATION + i], gyro[k.GYRO_BIAS + i] = 1, later_s, 1
+        gyro[-1] = reading[i] - rate[i] - later_s * spin_up[i] - x[k.GYRO_BIAS + i]
+        for j in range(3):
+            accel[k.ACCELERATION + j], accel[k.GRAVITY + j] = R[j, i], -R[j, i]
+        accel[k.ANGLE + a], accel[k.ANGLE + b], accel[k.ACCEL_BIAS + i] = -force[b], force[a], 1
+        accel[k.ANGULAR_ACCELERATION + a], accel[k.ANGULAR_ACCELERATION + b] = lever[b], -lever[a]
+        turning = rate[a] * (swing[b] - later_s * force[b]) - rate[b] * (swing[a] - later_s * force[a])
+        accel[-1] = reading[3 + i] - force[i] - turning - (spin_up[a] * lever[b] - spin_up[b] * lever[a])
+        accel[-1] -= x[k.ACCEL_BIAS + i]
+    for i in range(6):
+        for j in range(k.SIZE + 1):
+            rows[i, j] /= sigma[i]
+    return rows
