@@ -13,6 +13,7 @@ from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.evaluation.report import write_report
 from esvo_py.io import results
 from esvo_py.io.recording import open_recording
+from esvo_py.poses import GivenPoses
 from esvo_py.ros.graph import private_environment, run_graph
 from esvo_py.ros.parameters import Parameters
 
@@ -40,11 +41,13 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.duration == 0 or not 0 <= (args.domain or 0) <= MAX_DOMAIN:
         raise SettingsError(f"expected a duration above 0 and a domain from 0 to {MAX_DOMAIN}")
-    if args.poses not in (None, "static"):
-        results.read_poses(Path(args.poses))
     with open_recording(args.recording, args.right) as recording:  # bad input must not cost earlier results
         rig_for(recording, args.calibration, mono=parameters.needs_one_camera)
         next(recording.chunks(args.start))
+        if args.poses not in (None, "static"):
+            GivenPoses.from_rows(results.read_poses(Path(args.poses))).check_overlap(
+                recording.first_us, recording.last_us
+            )
     summary = launch(parameters, args.overwrite, args.domain)
     write_report(args.output)
 
@@ -71,7 +74,7 @@ def launch(parameters: Parameters, overwrite: bool = False, domain: int | None =
     results.prepare_output(folder, overwrite)
     with private_environment(domain) as environment:
         print(f"Starting the nodes on this machine, in ROS_DOMAIN_ID={environment['ROS_DOMAIN_ID']}.", file=sys.stderr)
-        run_graph(asdict(parameters), environment)
+        run_graph(parameters.to_mapping(), environment)
     if not (folder / results.SUMMARY).exists():
         raise EsvoError("stopped before the nodes had started; there are no results")
     return dict(json.loads((folder / results.SUMMARY).read_text()))

@@ -2,11 +2,12 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from threading import Thread
 
 import numpy as np
 
-from esvo_py.clock import HostClock
-from esvo_py.data import LEFT, RIGHT, Array, Finding
+from esvo_py.clock import SYNC_ADVICE, WRAP_US, HostClock, OffsetMeter, describe_offset
+from esvo_py.data import EVENT, LEFT, RIGHT, Array, Finding
 from esvo_py.errors import CalibrationError
 from esvo_py.io import encodings
 from esvo_py.io.messages import ARRAY, CLOUD, CLOUD_TYPE, LAYOUTS, PACKET_ENCODINGS, EventDecoder
@@ -17,8 +18,8 @@ from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
 
 SIDES = "left", "right"
+DAY_US = 86_400_000_000
 MAX_LEAD_US = 50_000  # a camera that is further behind the other is not waited for
-EVT3_WRAP_US = 1 << 24
 
 
 class Feed:
@@ -51,13 +52,37 @@ class Feed:
         last_us = int(events["t"][-1])
         if other and other.stamp_lead_us is not None:
             lag_us = self.decoder.stamp_us - last_us - other.stamp_lead_us
-            wraps_us = round(lag_us / EVT3_WRAP_US) * EVT3_WRAP_US
+            wraps_us = round(lag_us / WRAP_US) * WRAP_US
             if abs(lag_us - wraps_us) < JUMP_US:
                 self._shift_us = wraps_us
         if self._shift_us:
             events["t"] += self._shift_us
         self.stamp_lead_us = self.decoder.stamp_us - last_us - self._shift_us
         return events, last_us + self._shift_us
+
+
+class OffsetWatch:
+    """Looks for a small offset between the cameras' clocks, again and again until the events give an answer."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.findings: list[Finding] = []
+        self._rig = rig
+        self._meter: OffsetMeter | None = OffsetMeter(rig)
+        OffsetMeter(rig).add(LEFT, np.zeros(1, EVENT))  # compiles
+
+    def add(self, side: int, events: Array) -> None:
+        """The verdict takes too long for the thread that makes slices."""
+        if meter := self._meter:
+            meter.add(side, events)
+            if meter.full:
+                self._meter = None
+                Thread(target=self._judge, args=[meter]).start()
+
+    def _judge(self, meter: OffsetMeter) -> None:
+        if (offset_us := meter.offset_us()) is None:
+            self._meter = OffsetMeter(self._rig)
+        elif offset_us:
+            self.findings = meter.findings()
 
 
 class Intake:
@@ -68,8 +93,15 @@ class Intake:
         self.surfaces, self.run = TimeSurfaces(rig, settings), 0
         self._rig, self._settings, self._dropped = rig, settings, dropped
         self._clock, self._header_clock = RosClock(), HostClock()
+        self._watch: OffsetWatch | None = None
         self._until_us: int | None = None
         self._packets: deque[tuple[int, int, int]] = deque(maxlen=1000)  # end, `_until_us` after it, arrival
+
+    def attach(self, side: int, type_name: str) -> None:
+        """Says which type of message a camera sends. The player has checked its recording's clocks itself."""
+        self.feeds[side] = Feed(type_name)
+        if type_name != CLOUD_TYPE and not self._watch:
+            self._watch = OffsetWatch(self._rig)
 
     def reset(self) -> None:
         """Starts a new run."""
@@ -104,12 +136,15 @@ class Intake:
             self._start_afresh()  # or every slice of the gap would have to be made
             return
         self.surfaces.add(side, events)
+        if self._watch:
+            self._watch.add(side, events)
         if end_us == max(ends):
             stamp_us = feed.decoder.stamp_us
             self._header_clock.observe(stamp_us, end_us)
             ros_us = (arrival_ns if sim_ns is None else sim_ns) // 1000
-            # /clock comes in coarse steps, and a recording's header stamps are on the same clock.
-            self._clock.observe(stamp_us if sim_ns and abs(stamp_us - ros_us) < MAX_GAP_US else ros_us, end_us)
+            # /clock comes in coarse steps and lags after a seek. Header stamps are on the same clock, or nonsense.
+            by_header = sim_ns is not None and (sim_ns == 0 or abs(stamp_us - ros_us) < DAY_US)
+            self._clock.observe(stamp_us if by_header else ros_us, end_us)
         self._until_us = max(min(ends), max(ends) - MAX_LEAD_US)
         self._packets.append((max(end_us, self._until_us), self._until_us, arrival_ns))
 
@@ -136,12 +171,11 @@ class Intake:
             yield Parcel(self.run, t_us, piece, stamp_ns, arrivals), framed
 
     def offset_finding(self) -> list[Finding]:
-        """For cameras that are both sending: whether their clocks are too far apart to be paired."""
+        """For cameras that are both sending: whether their clocks differ."""
         ends = self._ends()
-        if len(ends) < 2 or abs(lead_s := (ends[RIGHT] - ends[LEFT]) / 1e6) < JUMP_US / 1e6:
-            return []
-        advice = "connect the sync cable, and start one camera as primary and the other as secondary"
-        return [Finding("time_offset", f"the right camera's clock is {lead_s:+.2f} s from the left one's; {advice}")]
+        if len(ends) == 2 and abs(lead_us := ends[RIGHT] - ends[LEFT]) > JUMP_US:
+            return [Finding("time_offset", f"{describe_offset(lead_us)}, so they cannot be paired; {SYNC_ADVICE}")]
+        return self._watch.findings if self._watch else []
 
     def _ends(self) -> list[int]:
         return [feed.progress.t_us for _, feed in sorted(self.feeds.items()) if feed.progress.t_us is not None]

@@ -11,6 +11,9 @@ from launch.actions import DeclareLaunchArgument, OpaqueFunction, Shutdown
 from launch.launch_description import LaunchDescription
 from launch_ros.actions import Node
 
+from esvo_py.cli.options import _flatten
+from esvo_py.errors import SettingsError
+from esvo_py.io.documents import read_document
 from esvo_py.io.results import prepare_output
 from esvo_py.ros.graph import ENVIRONMENT, node_names
 from esvo_py.ros.main import BAD_INPUT
@@ -44,15 +47,16 @@ def describe(actions: Callable[[Arguments], list[Any]], *parameters: str, **more
 
 def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> list[Node]:
     """The nodes. The launch ends with the player, unless RViz is open, and when a node refuses its input."""
-    given = {
-        name: text if isinstance(SPECS[name].default, str) else yaml.safe_load(text)
-        for name, text in arguments.items()
-        if name in SPECS and text
-    }
-    if "output" in given:
-        prepare_output(Path(given["output"]).expanduser(), arguments["overwrite"] == "true")
-    clock, rviz = {"use_sim_time": arguments["use_sim_time"] == "true"}, arguments["rviz"] == "true"
-    files = [str(Path(arguments["config"]).expanduser().resolve(strict=True))] if arguments["config"] else []
+    given = (
+        _flatten(read_document(Path(arguments["config"]).expanduser(), SettingsError)) if arguments["config"] else {}
+    )
+    clock = {"use_sim_time": given.pop("use_sim_time", False) or arguments["use_sim_time"] == "true"}
+    for name, text in arguments.items():
+        if name in SPECS and text:
+            given[name] = text if isinstance(SPECS[name].default, str) else yaml.safe_load(text)
+    parameters, rviz = Parameters.from_mapping(given), arguments["rviz"] == "true"
+    if parameters.output:
+        prepare_output(Path(parameters.output).expanduser(), arguments["overwrite"] == "true")
 
     def on_exit(name: str) -> Callable[[Any, Any], Any]:
         ends = name == "player" and not rviz
@@ -63,7 +67,7 @@ def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> l
         Node(
             package="esvo_py",
             executable=f"{name}_node",
-            parameters=[*files, given | clock],
+            parameters=[parameters.to_mapping() | clock],
             remappings=list(remappings),
             additional_env=ENVIRONMENT,
             respawn=name != "player",

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from esvo_py.errors import EsvoError
+from esvo_py.errors import EsvoError, SettingsError
 
 NODES = {"time_surface": "TimeSurfaceNode", "tracking": "TrackingNode", "mapping": "MappingNode", "player": "Player"}
 BAD_INPUT = 2  # the exit status after which a restart would not help
@@ -28,7 +28,10 @@ def main(name: str | None = None) -> int:
     try:
         import rclpy
 
-        rclpy.init(signal_handler_options=rclpy.SignalHandlerOptions.NO)
+        try:
+            rclpy.init(signal_handler_options=rclpy.SignalHandlerOptions.NO)
+        except RuntimeError as error:
+            raise SettingsError(f"ROS cannot use its arguments or its parameter file: {error}") from error
         node = getattr(importlib.import_module(f"esvo_py.ros.{name}"), NODES[name])()
         try:
             node.run()

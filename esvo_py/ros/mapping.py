@@ -15,6 +15,7 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import FRAME_US, Array, Finding, Motion, State
 from esvo_py.errors import EsvoError, SettingsError
+from esvo_py.geometry import apply, inverse
 from esvo_py.io.results import MAP, DepthWriter, Moments, TrajectoryWriter, read_poses, write_map
 from esvo_py.mapping.stage import Mapper
 from esvo_py.poses import GivenPoses
@@ -169,13 +170,24 @@ class MappingNode(Follower):
             for motion in motions:
                 self._trajectory.add(motion.t_us, motion.T_world_left)
         self._share_depth(setup, self._mapper, frame)
-        world = setup.odom_frame if self.parameters.poses in LIVE_POSES else setup.map_frame
-        for name, points in (("points", self._mapper.local_points), ("map", self._mapper.global_points)):
-            due = abs(frame.stamp_ns - self._cloud_sent_ns[name]) >= CLOUD_PERIODS_NS[name]
-            if due and self._clouds[name].get_subscription_count():
-                self._cloud_sent_ns[name] = frame.stamp_ns
-                self._clouds[name].publish(cdr.cloud(frame.stamp_ns, world, points()))
+        self._share_clouds(setup, self._mapper, frame.stamp_ns, motions)
         self._stepped_s = time.monotonic()
+
+    def _share_clouds(self, setup: Setup, mapper: Mapper, stamp_ns: int, motions: Sequence[Motion]) -> None:
+        """Where another node owns the robot's TF, our world is not linked to it, but the camera is."""
+        given = self.parameters
+        world = setup.odom_frame if given.poses in LIVE_POSES else setup.map_frame
+        linked = given.poses or (given.publish_tf and given.publish_map_tf)
+        for name, points in (("points", mapper.local_points), ("map", mapper.global_points)):
+            publisher, due = self._clouds[name], abs(stamp_ns - self._cloud_sent_ns[name]) >= CLOUD_PERIODS_NS[name]
+            if not (due and self._posed and publisher.get_subscription_count()):
+                continue
+            self._cloud_sent_ns[name] = stamp_ns
+            if linked or name == "map":
+                publisher.publish(cdr.cloud(stamp_ns, world, points()))
+            else:
+                seen = apply(inverse(motions[-1].T_world_left), points())
+                publisher.publish(cdr.cloud(stamp_ns, setup.left_frame, seen))
 
     def _share_depth(self, setup: Setup, mapper: Mapper, frame: Parcel) -> None:
         watched = self._depth.get_subscription_count()

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, fields
 from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
 from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor
@@ -35,6 +35,7 @@ except ImportError:  # every robot has it, but it has no wheel
     TFMessage = None
 
 TICK_S = 0.05  # how often services and slow topics are looked at
+HARMLESS = "hot_pixels", "flicker"  # findings that the filters deal with
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 ALL_LATCHED = QoSProfile(depth=100, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
@@ -192,7 +193,7 @@ class EsvoNode(Node):
         elif awaited != self._awaited:
             self._awaited, self._logged_s = awaited, self._reported_s + 0.9
 
-        problems = [f"waiting for {awaited}"] * bool(awaited) + [finding.message for finding in findings]
+        problems = [f"waiting for {awaited}"] * bool(awaited) + [f.message for f in findings if f.kind not in HARMLESS]
         values = {"ready": self._was_ready, **values, **self.dropped, **{f.kind: f.message for f in findings}}
         report = DiagnosticArray()
         report.header.stamp = self.get_clock().now().to_msg()
@@ -214,11 +215,9 @@ class EsvoNode(Node):
         for name, parameter in self.get_parameters_by_prefix("").items():
             if name not in ("use_sim_time", "start_type_description_service") and "qos_overrides" not in name:
                 self.undeclare_parameter(name)
-                kind: Any = type(specs[name].default) if name in specs else None
-                value = parameter.value
-                given[name] = kind(value) if (kind, type(value)) in ((float, int), (tuple, list)) else value
-        parameters = cast(Parameters, Parameters.from_mapping(given))
-        for name, value in asdict(parameters).items():
+                given[name] = parameter.value
+        parameters = Parameters.from_mapping(given)
+        for name, value in parameters.to_mapping().items():
             about = specs[name].metadata
             descriptor = ParameterDescriptor(description=about["description"], read_only=True)
             descriptor.additional_constraints = ", ".join(about.get("choices", ()))
@@ -228,7 +227,6 @@ class EsvoNode(Node):
                     descriptor.integer_range = [IntegerRange(**limits)]
                 else:
                     descriptor.floating_point_range = [FloatingPointRange(**limits)]
-            value = list(map(float, value)) if isinstance(value, tuple) else value
             self.declare_parameter(name, value, descriptor, ignore_override=True)
         return parameters
 

@@ -1,7 +1,9 @@
 """The nodes' parameters: the settings of the algorithm, and what only a ROS graph needs."""
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, cast
 
 from esvo_py.errors import SettingsError
 from esvo_py.settings import Settings, setting
@@ -38,6 +40,20 @@ class Parameters(Settings):
         frames = [self.map_frame, self.odom_frame, self.base_frame]
         if not all(frames) or len(set(frames)) < 3:
             raise SettingsError(f"map_frame, odom_frame and base_frame are {frames}; expected three different names")
+
+    @classmethod
+    def from_mapping(cls, given: Mapping[str, Any]) -> "Parameters":
+        """From values as YAML has them, where a whole number may stand for a float."""
+        kinds: dict[str, Any] = {spec.name: type(spec.default) for spec in fields(cls)}
+        values = dict(given)
+        for name, value in given.items():
+            if (kinds.get(name), type(value)) in ((float, int), (tuple, list)):
+                values[name] = kinds[name](value)
+        return cast(Parameters, super().from_mapping(values))
+
+    def to_mapping(self) -> dict[str, Any]:
+        """As ROS takes them: an array has one type."""
+        return asdict(self) | {"mounting": list(map(float, self.mounting))}
 
     @property
     def settings(self) -> Settings:

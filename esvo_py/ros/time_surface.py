@@ -16,7 +16,7 @@ from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, decode_imu
 from esvo_py.rig import Rig
 from esvo_py.ros import cdr
 from esvo_py.ros.frames import Tree, mounted
-from esvo_py.ros.intake import SIDES, Feed, Intake
+from esvo_py.ros.intake import SIDES, Intake
 from esvo_py.ros.node import ALL_LATCHED, LATCHED, EsvoNode, TFMessage, best_effort, take
 from esvo_py.ros.timing import Budget
 from esvo_py.ros.wire import Parcel, Setup, unpack
@@ -148,17 +148,20 @@ class TimeSurfaceNode(EsvoNode):
         offered = [publisher.topic_type for publisher in self.get_publishers_info_by_topic(topic)]
         if not offered or (side in intake.feeds and intake.feeds[side].type_name in offered):
             return
-        feed = Feed(next((name for name in offered if name in EVENT_TYPES), offered[0]))
-        package, _, name = feed.type_name.split("/")
+        type_name = next((name for name in offered if name in EVENT_TYPES), None)
+        if type_name is None:
+            raise SettingsError(f"{topic} has the type {offered[0]}; expected one of {', '.join(EVENT_TYPES)}")
+        package, _, name = type_name.split("/")
         try:
             kind = getattr(importlib.import_module(f"{package}.msg"), name)
         except ImportError:
-            raise SettingsError(f"{topic} has the type {feed.type_name}; install {package} and source it") from None
+            raise SettingsError(f"{topic} has the type {type_name}; install {package} and source it") from None
+        intake.attach(side, type_name)
         if side in self._inboxes:
             self.destroy_subscription(self._inboxes[side])
         # A third of a second of the player's packets, or of a driver's.
-        self._inboxes[side] = self.inbox(kind, topic, best_effort(33 if feed.type_name == CLOUD_TYPE else 330))
-        intake.feeds[side], self.wakers = feed, list(self._inboxes.values())
+        self._inboxes[side] = self.inbox(kind, topic, best_effort(33 if type_name == CLOUD_TYPE else 330))
+        self.wakers = list(self._inboxes.values())
 
     def _take_imu(self, intake: Intake) -> None:
         try:

@@ -16,7 +16,7 @@ BUDGET_S = 0.04  # a message waits for at most one round and is handled in the n
 
 
 class RosClock:
-    """Sensor time on ROS time, in stamps that always rise."""
+    """Sensor time on ROS time, in stamps that rise."""
 
     def __init__(self) -> None:
         self._host, self._stamp_us = HostClock(), 0
@@ -28,8 +28,9 @@ class RosClock:
         self._host.observe(ros_us, sensor_us)
 
     def stamp_ns(self, sensor_us: int) -> int:
-        """For times that rise."""
-        self._stamp_us = max(sensor_us + self._host.offset_us, self._stamp_us + 1)
+        """For times that rise. Only a step back of ROS time itself is followed."""
+        stamp_us = sensor_us + self._host.offset_us
+        self._stamp_us = self._stamp_us + 1 if 0 <= self._stamp_us - stamp_us < MAX_GAP_US else stamp_us
         return 1000 * self._stamp_us
 
 

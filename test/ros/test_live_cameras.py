@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import time
 from array import array
 from itertools import pairwise
@@ -24,11 +25,20 @@ from tf2_msgs.msg import TFMessage
 from esvo_py.geometry import rotation_vector
 from esvo_py.io.results import read_map, read_poses
 from esvo_py.ros.frames import Tree, matrix_of, mounted, nanoseconds
+from esvo_py.ros.graph import command
 from esvo_py.ros.node import ALL_LATCHED, best_effort
 
 RATE = 0.5
 MOUNTING = [0.2, 0.05, 0.4, 0.0, 0.1, 0.3]
 WRAP_US = 1 << 24
+SLOW_MAPPER = """
+import time
+from esvo_py.mapping.stage import Mapper
+from esvo_py.ros.main import main
+step = Mapper.step
+Mapper.step = lambda *arguments: time.sleep(0.2) or step(*arguments)
+main("mapping")
+"""
 
 
 def evt3(events, shift_us):
@@ -109,6 +119,14 @@ def pose(odometry):
     return matrix_of(odometry.pose.pose.position, odometry.pose.pose.orientation)
 
 
+def await_report(robot, name):
+    """Returns once a node that has just been started has spoken."""
+    now_ns, reports = time.time_ns(), robot.heard["/diagnostics"]
+    robot.until(
+        lambda: any(nanoseconds(r.header.stamp) > now_ns and name in r.status[0].name for r in reports[-9:]), 120
+    )
+
+
 def test_it_says_which_camera_it_awaits(cameras):
     assert cameras.said_of_one == "waiting for right events on /esvo/right/events"
 
@@ -184,14 +202,18 @@ def test_poses_go_on_while_one_camera_is_silent(robot, cameras, odometry):
 def test_a_killed_node_is_replaced(robot, parameters, odometry, name):
     robot.stop(name, signal.SIGKILL)
     robot.start(name, **parameters)
-    killed_ns = time.time_ns()
-    robot.until(
-        lambda: any(
-            nanoseconds(r.header.stamp) > killed_ns and r.status[0].name.endswith(name)
-            for r in robot.heard["/diagnostics"]
-        )
-    )
-    robot.until(lambda: nanoseconds(odometry[-1].header.stamp) > killed_ns)
+    await_report(robot, name)
+    now_ns = time.time_ns()
+    robot.until(lambda: nanoseconds(odometry[-1].header.stamp) > now_ns)
+
+
+def test_a_slow_mapper_sheds_frames_while_tracking_goes_on(robot, cameras, parameters, odometry):
+    robot.stop("mapping", signal.SIGKILL)
+    python, _, _, *words = command("mapping", parameters)
+    robot.processes["mapping"] = subprocess.Popen([python, "-c", SLOW_MAPPER, *words], env=robot.environment)
+    await_report(robot, "mapping")
+    before = int(robot.status("mapping").get("shed frames", 0))
+    robot.until(lambda: int(robot.status("mapping").get("shed frames", 0)) > before + 20)
 
 
 def test_signals_leave_whole_files(robot, cameras, parameters):

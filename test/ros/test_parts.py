@@ -1,5 +1,7 @@
 """What the nodes are made of, without processes."""
 
+import re
+import threading
 from collections import Counter
 from dataclasses import fields
 from pathlib import Path
@@ -18,7 +20,7 @@ from esvo_py.rig import Camera, Rig
 from esvo_py.ros import cdr
 from esvo_py.ros.frames import base_motion, matrix_of, mounted
 from esvo_py.ros.graph import private_environment
-from esvo_py.ros.intake import Feed, Intake
+from esvo_py.ros.intake import Feed, Intake, OffsetWatch
 from esvo_py.ros.parameters import Parameters
 from esvo_py.ros.timing import BUDGET_S, Budget, Latency, RosClock
 from esvo_py.ros.wire import Parcel, pack, unpack
@@ -193,7 +195,20 @@ def test_a_silent_camera_is_not_waited_for():
 def test_cameras_two_seconds_apart_are_named_and_not_paired(right_ms):
     packets = Packets()
     assert packets.send(range(5000, 5100), right_ms=right_ms) == []
-    assert f"{right_ms / 1000:+.2f} s" in packets.intake.offset_finding()[0].message
+    assert f"2.000 s {'ahead of' if right_ms > 0 else 'behind'}" in packets.intake.offset_finding()[0].message
+
+
+def test_cameras_a_few_milliseconds_apart_are_named(recorded):
+    watch, threads = OffsetWatch(recorded.rig), set(threading.enumerate())
+    for ms in range(8300):
+        k = ms % len(recorded.packets)
+        for side, events in enumerate(recorded.packets[k]):
+            late = events.copy()
+            late["t"] += 1000 * (ms - k) + 5000 * side
+            watch.add(side, late)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
+    assert re.search(r"is \d ms ahead", watch.findings[0].message)
 
 
 def test_cameras_joined_on_either_side_of_a_wrap_are_paired():

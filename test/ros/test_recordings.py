@@ -26,6 +26,7 @@ from esvo_py.ros import cdr
 from esvo_py.ros.frames import matrix_of, mounted, nanoseconds
 from esvo_py.ros.graph import command
 from esvo_py.ros.main import BAD_INPUT
+from esvo_py.ros.node import TFMessage
 
 
 def launch_words(recorded, output, *more):
@@ -86,8 +87,11 @@ class ForeignPlayer:
         self._odometry = robot.node.create_publisher(Odometry, "/rig/wheels", 10)
         with Reader(recorded.bag) as bag:
             self._messages = [(c.topic, t, bytes(raw)) for c, t, raw in bag.messages() if c.topic in self._publishers]
-        self._robot, self._truth, self.laps = robot, recorded.truth, 0
+        self._robot, self._truth, self._tf = robot, recorded.truth, None
         robot.in_background(self._play)
+
+    def start_tf(self):
+        self._tf = self._tf or self._robot.node.create_publisher(TFMessage, "/tf", 10)
 
     def _play(self):
         while self._robot.alive:
@@ -99,8 +103,9 @@ class ForeignPlayer:
                     self._clock.publish(clock)
                     T = poses_at(self._truth, np.array([t_ns / 1e9]))[0] @ inverse(mounted([0] * 6))
                     self._odometry.publish(cdr.odometry(t_ns, "odom", "base_link", T, np.zeros(78)))
+                    if self._tf:
+                        self._tf.publish(cdr.transforms(t_ns, [("odom", "base_link", T)]))
                     time.sleep(0.04)
-            self.laps += 1
 
 
 @pytest.fixture(scope="module")
@@ -114,24 +119,34 @@ def player(robot, recorded):
 def test_a_looping_bag_on_simulated_time_gives_odometry_without_a_jump(robot, recorded, player):
     odometry = robot.listen(Odometry, "/rig/odometry")
     for name in ("tracking", "mapping"):
-        robot.start(name, "/rig", use_sim_time=True)
+        robot.start(name, "/rig", use_sim_time=True, publish_tf=False)
+    clouds = robot.listen(PointCloud2, "/rig/points", 1)
 
     def seconds():
         return np.array([nanoseconds(message.header.stamp) / 1e9 for message in odometry])
 
     robot.until(lambda: (np.diff(seconds()[:-50]) < -1).any(), 120)
+    assert np.abs(np.diff(seconds())).min() > 0.005
     assert np.abs(seconds() - recorded.truth[:, 0].mean()).max() < 1.6
     poses = [matrix_of(message.pose.pose.position, message.pose.pose.orientation) for message in odometry]
     assert max(np.abs(after - before).max() for before, after in pairwise(poses)) < 0.2
+    assert not robot.node.count_publishers("/tf")
+    assert clouds[-1].header.frame_id == "rig_left_optical"
+    assert 1 < np.median(np.concatenate([np.frombuffer(cloud.data, "<f4")[2::3] for cloud in clouds])) < 8
     for name in ("tracking", "mapping"):
         assert robot.stop(name) == 0
 
 
-def test_mapping_runs_alone_on_the_robots_odometry(robot, recorded, player):
-    clouds = robot.listen(PointCloud2, "/rig/points", 1)
-    words = [*command("mapping", {"use_sim_time": True, "poses": "odometry"}, "/rig"), "-r", "odometry:=wheels"]
+@pytest.mark.parametrize("source", ["odometry", "tf"])
+def test_mapping_runs_alone_on_the_robots_poses(robot, recorded, player, source):
+    clouds = robot.heard["/rig/points"] or robot.listen(PointCloud2, "/rig/points", 1)
+    words = [*command("mapping", {"use_sim_time": True, "poses": source}, "/rig"), "-r", "odometry:=wheels"]
     robot.processes["mapping"] = subprocess.Popen(words, env=robot.environment)
-    cloud = robot.until(lambda: clouds and clouds[-1].width > 300 and clouds[-1], 120)
+    player.start_tf()
+    robot.until(lambda: robot.node.count_subscribers("/rig/wheels" if source == "odometry" else "/tf"), 120)
+    clouds.clear()
+    cloud = robot.until(lambda: clouds and clouds[-1].width > 100 and clouds[-1], 120)
+    assert robot.stop("mapping") == 0
     assert cloud.header.frame_id == "odom"
 
     corner, a, b = np.load(recorded.calibration.with_name("rectangles.npy")).transpose(1, 0, 2)
