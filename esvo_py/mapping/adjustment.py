@@ -5,6 +5,7 @@ their errors followed Student's t, so that a wrong one loses its say instead of 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ ERROR, ROBUST_WEIGHT, BY_POINT, BY_POSE, BY_MISALIGNMENT, KEYFRAME, SIDE = 0, 1,
 
 @kernel
 def linearise(
-    point: Array, sightings: Array, T_rect_world: Array, misalignment: Array, pinhole: Array, rows: Array, system: Array
+    point: Any, sightings: Array, T_rect_world: Array, misalignment: Array, pinhole: Array, rows: Array, system: Array
 ) -> int:
     """Fills `rows` with one point's sightings and returns their number.
 

@@ -1,11 +1,14 @@
 """Checks on the first frames that the two cameras stand as the calibration says."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from esvo_py.data import Frame
 from esvo_py.mapping import births, matching
 
 ROW_SHIFTS = np.arange(-12, 13)
+MISALIGNED_PX = 0.5
 PROBES, FEWEST_MATCHES = 120, 15
 
 
@@ -25,10 +28,19 @@ def survey(frame: Frame) -> tuple[float, bool] | None:
     )
     evidence = np.maximum(trials[..., matching.SCORE] - births.LEAST_SCORE, 0).sum(1)
     best = int(evidence[1:-1].argmax()) + 1
-    disparity, score, margin = trials[best].T
-    clear = (score > births.LEAST_SCORE) & (margin > births.LEAST_MARGIN)
-    if clear.sum() < FEWEST_MATCHES or evidence[best] < 1.5 * np.median(evidence):
-        return None
     before, peak, after = evidence[best - 1 : best + 2]
     shift = ROW_SHIFTS[best] + np.clip((after - before) / (2 * (2 * peak - before - after) + 1e-9), -0.5, 0.5)
-    return float(shift), bool(np.mean(disparity[clear] < -1) > 0.6)
+    if peak < 1.5 * np.median(evidence):  # upright edges match on any row, so the calibration is believed
+        best, shift = len(ROW_SHIFTS) // 2, 0
+    disparity, score, margin = trials[best].T
+    clear = (score > births.LEAST_SCORE) & (margin > births.LEAST_MARGIN)
+    return (float(shift), bool(np.mean(disparity[clear] < -1) > 0.6)) if clear.sum() >= FEWEST_MATCHES else None
+
+
+def realigned(frame: Frame, shift_px: float) -> Frame:
+    """The frame with its right side raised, for methods that do not model the misalignment themselves."""
+    if abs(shift_px) <= MISALIGNED_PX:
+        return frame
+    lift = np.array([0, shift_px, 0, 0], np.float32)
+    slices = tuple(replace(piece, right=piece.right - lift) for piece in frame.slices)
+    return replace(frame, right=np.roll(frame.right, -round(shift_px), axis=0), slices=slices)

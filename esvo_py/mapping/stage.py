@@ -8,7 +8,7 @@ from esvo_py import edges as e
 from esvo_py.data import Array, DepthImage, EdgeMap, Finding, Frame, Motion, State
 from esvo_py.geometry import R_BODY_OPTICAL, apply, rigid, rotate_twist, transform
 from esvo_py.mapping import methods
-from esvo_py.mapping.alignment import survey
+from esvo_py.mapping.alignment import MISALIGNED_PX, realigned, survey
 from esvo_py.mapping.block import BlockMapper
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.drawing import draw_edges
@@ -17,7 +17,6 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
 POINTS_PER_IMAGE = 5000
-MISALIGNED_PX = 0.5
 LEAST_DISPARITY_PX = 1.5
 
 
@@ -41,7 +40,7 @@ class Mapper:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
         self._frame, self._image = None, None
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
-        if not self._surveyed and has_edges:
+        if not self._surveyed and has_edges and len(frame.slices[-1].right):
             self._survey(frame)
         if self._swapped or (self._poses == "tracked" and not self._surveyed):
             return None
@@ -64,7 +63,9 @@ class Mapper:
             correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
             self._T_world_odom = rigid(correction @ self._T_world_odom)
         if self._method:
-            self._image = self._method.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
+            self._image = self._method.step(
+                realigned(frame, self.misalignment_px), {motion.t_us: self._pose(motion) for motion in motions}
+            )
             if self._image and self._poses != "tracked":
                 self._keep_points(self._image)
         return self._edge_map(frame, self._block.edges, False) if self._poses == "tracked" else None

@@ -78,5 +78,4 @@ class CameraSurface:
         """The rectified surface as a Frame holds it."""
         kernels.render(self._state, t_us - self._origin_us, decay_us, self._image)
         rectified = cv2.remap(self._image, *self._from_rectified, cv2.INTER_LINEAR, borderValue=(128,))
-        rectified ^= 128
-        return rectified.view(np.int8)
+        return np.bitwise_xor(rectified, 128, out=rectified).view(np.int8)

@@ -104,7 +104,7 @@ def test_a_still_rig_sees_the_moving_board(mapper):
     assert np.mean(errors < 1) > 0.85
 
 
-@pytest.mark.parametrize(("mapper", "most_lag_px"), [("block", 0.7), ("cooperative", 1.3)])
+@pytest.mark.parametrize(("mapper", "most_lag_px"), [("block", 0.2), ("cooperative", 1.3)])
 def test_a_still_rig_follows_an_approach_and_keeps_nothing_after_it(mapper, most_lag_px):
     camera = Camera((160, 120), np.array([[150.0, 0, 80], [0, 150, 60], [0, 0, 1]]), "radtan", np.zeros(4))
     T_right_left = np.eye(4)

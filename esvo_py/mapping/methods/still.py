@@ -10,23 +10,20 @@ from esvo_py.mapping.methods import Poses
 from esvo_py.mapping.methods.shared import at_events, pixels_of
 from esvo_py.rig import Rectified
 
-LONGEST_DECAY_S = 0.025  # a mostly quiet image gets a long decay, whose trails would match anywhere along their length
-BLUR_PX, PATCH_HALF_PX = 0.8, 9
-LEAST_SCORE, LEAST_MARGIN = 0.45, 0.03
-MOST_MATCHES, KEPT_MATCHES = 1500, 100
-MEMORY_S = 2.0  # how long a match helps to steady later ones; its weight falls linearly
+LONGEST_DECAY_S = 0.04  # a mostly quiet image gets a long decay, whose trails would match anywhere along their length
+BLUR_PX, PATCH_HALF_PX = 0.4, 9
+LEAST_SCORE, LEAST_MARGIN = 0.3, 0.03
+MOST_MATCHES = 1500
 REACH = 0.2  # in focal lengths
 SAME_THING_PX = 3.0
 DOUBT_PX = 5.0  # how far a match may be moved, times what its score lacks of 1
 
 
 class Still:
-    """Gives a depth to the pixels that fired in a frame's last slice."""
+    """Gives a depth to the pixels that fired in a frame's last slice. Nothing is kept from earlier frames."""
 
     def __init__(self, rectified: Rectified) -> None:
         self._rectified = rectified
-        self._recent = np.empty((0, 4), np.float32)  # u, v, disparity, weight
-        self._t_us = 0
 
     def step(self, frame: Frame, poses: Poses) -> DepthImage:
         """Matches a bounded sample of the fresh events."""
@@ -37,13 +34,9 @@ class Still:
         widest = matching.widest_disparity(self._rectified.size[0])
         disparity, score, margin = matching.match(left, right, pixels + border, -1, widest, 0, PATCH_HALF_PX).T
         clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
-        found = np.column_stack([pixels, disparity, np.ones_like(score)])[clear].astype(np.float32)
-
-        self._recent[:, 3] -= (frame.t_us - self._t_us) * 1e-6 / MEMORY_S
-        self._recent = np.concatenate([self._recent[self._recent[:, 3] > 0], found[:: len(found) // KEPT_MATCHES + 1]])
-        self._t_us = frame.t_us
+        found = np.array([*pixels[clear].T, disparity[clear]], np.float32)
         doubt = DOUBT_PX * (1 - score[clear])
-        pull = pull_of_neighbours(found, self._recent.T.copy(), REACH * self._rectified.K[0, 0])
+        pull = pull_of_neighbours(found, REACH * self._rectified.K[0, 0])
         steadied = disparity[clear] + np.clip(pull, -doubt, doubt)
         return at_events(frame, pixels[clear], steadied, self._rectified, PATCH_HALF_PX, 1)
 
@@ -55,14 +48,14 @@ def _sharpened(surface: Array, decay_s: float) -> Array:
 
 
 @kernel
-def pull_of_neighbours(found: Array, recent: Array, reach_px: float) -> Array:
-    """How far the mean of the recent matches (4, n) that are near in place and disparity lies from each new one."""
-    pull, scale, zero = np.empty(len(found), np.float32), np.float32(reach_px**-2), np.float32(0)
-    for k in range(len(found)):
-        total, weights = zero, np.float32(1e-6)
-        for i in range(recent.shape[1]):
-            du, dv, difference = recent[0, i] - found[k, 0], recent[1, i] - found[k, 1], recent[2, i] - found[k, 2]
-            weight = recent[3, i] * max(np.float32(1) - (du * du + dv * dv) * scale, zero)
+def pull_of_neighbours(found: Array, reach_px: float) -> Array:
+    """For matches (3, n) of u, v and disparity: how far from each lies the mean of those near it in all three."""
+    pull, scale, zero = np.empty(found.shape[1], np.float32), np.float32(reach_px**-2), np.float32(0)
+    for k in range(len(pull)):
+        total = weights = zero
+        for i in range(len(pull)):
+            du, dv, difference = found[0, i] - found[0, k], found[1, i] - found[1, k], found[2, i] - found[2, k]
+            weight = max(np.float32(1) - (du * du + dv * dv) * scale, zero)
             weight = weight if abs(difference) < np.float32(SAME_THING_PX) else zero
             total, weights = total + weight * difference, weights + weight
         pull[k] = total / weights
