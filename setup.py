@@ -50,7 +50,7 @@ setup(
             f"ros-rclpy[fastrtps]==9.1.2; {HAS_WHEELS}",
             *(f"ros-{name}==5.5.1; {HAS_WHEELS}" for name in ROS_MESSAGES),
         ],
-        "messages": ["setuptools<80", *(f"ros-{name}; {HAS_WHEELS}" for name in MESSAGE_GENERATORS)],
+        "messages": ["catkin-pkg", "setuptools<80", *(f"ros-{name}; {HAS_WHEELS}" for name in MESSAGE_GENERATORS)],
         "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
     },
     entry_points={

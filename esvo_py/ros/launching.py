@@ -11,13 +11,10 @@ from launch.actions import DeclareLaunchArgument, OpaqueFunction, Shutdown
 from launch.launch_description import LaunchDescription
 from launch_ros.actions import Node
 
-from esvo_py.cli.options import _flatten
-from esvo_py.errors import SettingsError
-from esvo_py.io.documents import read_document
 from esvo_py.io.results import prepare_output
 from esvo_py.ros.graph import ENVIRONMENT, node_names
 from esvo_py.ros.main import BAD_INPUT
-from esvo_py.ros.parameters import Parameters
+from esvo_py.ros.parameters import Parameters, read_parameters
 
 SPECS = {spec.name: spec for spec in fields(Parameters)}
 SHARED_PARAMETERS = "calibration", "output", "save_depth", "poses", "mapper", "use_imu"
@@ -47,9 +44,7 @@ def describe(actions: Callable[[Arguments], list[Any]], *parameters: str, **more
 
 def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> list[Node]:
     """The nodes. The launch ends with the player, unless RViz is open, and when a node refuses its input."""
-    given = (
-        _flatten(read_document(Path(arguments["config"]).expanduser(), SettingsError)) if arguments["config"] else {}
-    )
+    given = read_parameters(Path(arguments["config"]).expanduser()) if arguments["config"] else {}
     clock = {"use_sim_time": given.pop("use_sim_time", False) or arguments["use_sim_time"] == "true"}
     for name, text in arguments.items():
         if name in SPECS and text:

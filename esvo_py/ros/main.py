@@ -31,7 +31,9 @@ def main(name: str | None = None) -> int:
         try:
             rclpy.init(signal_handler_options=rclpy.SignalHandlerOptions.NO)
         except RuntimeError as error:
-            raise SettingsError(f"ROS cannot use its arguments or its parameter file: {error}") from error
+            raise SettingsError(
+                f"ROS cannot use its arguments or its parameter file: {str(error).splitlines()[0]}"
+            ) from error
         node = getattr(importlib.import_module(f"esvo_py.ros.{name}"), NODES[name])()
         try:
             node.run()

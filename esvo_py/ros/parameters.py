@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any, cast
 
 from esvo_py.errors import SettingsError
+from esvo_py.io.documents import read_document
 from esvo_py.settings import Settings, setting
 
 
@@ -64,3 +66,15 @@ class Parameters(Settings):
     def needs_one_camera(self) -> bool:
         """Rays along given poses make a map without a second camera."""
         return self.mapper == "rays" and self.poses not in ("", "static")
+
+
+def read_parameters(path: Path) -> dict[str, Any]:
+    """The names and values in a ROS parameter file or a flat one. All nodes share them, whatever the section."""
+    found: dict[str, Any] = {}
+    entries = list(read_document(path, SettingsError).items())
+    for name, value in entries:
+        if isinstance(value, dict):
+            entries += value.items()
+        elif found.setdefault(name, value) != value:
+            raise SettingsError(f"{name} is both {found[name]!r} and {value!r} in {path}; give it once")
+    return found

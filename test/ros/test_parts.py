@@ -21,7 +21,7 @@ from esvo_py.ros import cdr
 from esvo_py.ros.frames import base_motion, matrix_of, mounted
 from esvo_py.ros.graph import private_environment
 from esvo_py.ros.intake import Feed, Intake, OffsetWatch
-from esvo_py.ros.parameters import Parameters
+from esvo_py.ros.parameters import Parameters, read_parameters
 from esvo_py.ros.timing import BUDGET_S, Budget, Latency, RosClock
 from esvo_py.ros.wire import Parcel, pack, unpack
 from esvo_py.settings import Settings
@@ -247,6 +247,14 @@ def test_bad_parameters_are_refused_with_the_reason(bad, reason):
 def test_the_parameter_file_holds_every_setting_at_its_default():
     document = yaml.safe_load((Path(__file__).parents[2] / "config" / "esvo.yaml").read_text())
     assert document["/**"]["ros__parameters"] == {spec.name: spec.default for spec in fields(Settings)}
+
+
+def test_a_robots_parameter_file_is_read_as_people_save_it(tmp_path):
+    path = tmp_path / "robot.yaml"
+    path.write_bytes(
+        b"\xef\xbb\xbf/**:\r\n  ros__parameters:\r\n    mounting: [1, 0, 5e-1, 0, 0, 0]\r\n    rate: 2\r\n"
+    )
+    assert Parameters.from_mapping(read_parameters(path)) == Parameters(mounting=(1, 0, 0.5, 0, 0, 0), rate=2.0)
 
 
 def test_two_launches_get_different_domains_on_this_machine(monkeypatch):
