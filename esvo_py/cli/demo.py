@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Renders, runs and scores."""
     output = args.output or new_folder()
-    results.prepare_output(output, overwrite=False)
+    if any((output / name).exists() for name in results.FILES):
+        raise ResultsError(f"{output} already holds results; choose another folder, or leave out --output")
     with TemporaryDirectory(prefix="esvo-") as scratch:
         recording, calibration = render(Path(scratch))
         parser = argparse.ArgumentParser()
