@@ -32,9 +32,10 @@ setup(
         ("share/esvo_py/config", glob("config/*")),
     ],
     install_requires=[
-        "aedat",
+        "backports.zstd; python_version < '3.14'",
         "h5py",
         "hdf5plugin",
+        "lz4",
         "numba>=0.59",
         "numpy>=1.26",
         "opencv-python-headless>=4.6",

@@ -31,7 +31,8 @@ MISALIGNMENT_TERMS = 8
 COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
 HALF_LENGTH_PX = 2.5
 EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
-CELL_PX = 8
+CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8
+DECOY_PX = 3
 LONGEST_SWEEP_PX = 40.0
 
 
@@ -92,13 +93,14 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
         nx, ny = dy + slope * ty - y * dz, x * dz - dx - slope * tx
         length = 1 / math.sqrt(nx * nx + ny * ny + 1e-12)
 
-        along_x, along_y = pose_jacobian(x, y, rho, 1.0, 0.0, offset), pose_jacobian(x, y, rho, 0.0, 1.0, offset)
-        flow_u = flow_v = 0.0
-        for k in range(6):
-            flow_u += focal * along_x[k] * twist[k]
-            flow_v += focal * along_y[k] * twist[k]
-        u = focal * x + cx + side * misalignment_shift(misalignment, x, y, 1.0, 0.0, flow_u)
-        v = focal * y + cy + side * misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
+        left_x = x + offset * rho  # the rig turns about the left camera
+        dz = twist[4] * left_x - twist[3] * y - twist[2] * rho
+        flow_u = focal * (twist[5] * y - twist[4] - twist[0] * rho - x * dz)
+        flow_v = focal * (twist[3] - twist[5] * left_x - twist[1] * rho - y * dz)
+        u, v = focal * x + cx, focal * y + cy
+        if side:
+            u += misalignment_shift(misalignment, x, y, 1.0, 0.0, flow_u)
+            v += misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
         inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
         seen[i, U], seen[i, V], seen[i, RHO] = u, v, rho if inside else -1
         seen[i, NX], seen[i, NY], seen[i, LAG] = nx * length, ny * length, edges[i, LAG]
@@ -107,103 +109,81 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
 
 
 @kernel
-def index_cells(seen: Array, half_span_s: float, reach: float, pinhole: Array) -> tuple[Array, Array]:
-    """Lists for each cell of the image the edges that pass within `reach` of it: starts, and edge numbers."""
-    columns, rows = int(pinhole[4]) // CELL_PX + 1, int(pinhole[5]) // CELL_PX + 1
-    boxes = np.zeros((len(seen), 4), np.int32)
-    starts = np.zeros(columns * rows + 2, np.int32)
-    for i in range(len(seen)):
-        if seen[i, RHO] >= 0:
-            nx, ny = abs(seen[i, NX]), abs(seen[i, NY])
-            du = nx * reach + ny * HALF_LENGTH_PX + min(abs(seen[i, FLOW_U]) * half_span_s, LONGEST_SWEEP_PX)
-            dv = ny * reach + nx * HALF_LENGTH_PX + min(abs(seen[i, FLOW_V]) * half_span_s, LONGEST_SWEEP_PX)
-            boxes[i, 0] = max(int((seen[i, U] - du) / CELL_PX), 0)
-            boxes[i, 1] = min(int((seen[i, U] + du) / CELL_PX) + 1, columns)
-            boxes[i, 2] = max(int((seen[i, V] - dv) / CELL_PX), 0)
-            boxes[i, 3] = min(int((seen[i, V] + dv) / CELL_PX) + 1, rows)
-            for row in range(boxes[i, 2], boxes[i, 3]):
-                for column in range(boxes[i, 0], boxes[i, 1]):
-                    starts[row * columns + column + 2] += 1
-    for cell in range(2, len(starts)):
-        starts[cell] += starts[cell - 1]
-    members = np.empty(starts[-1], np.int32)
-    for i in range(len(seen)):
-        for row in range(boxes[i, 2], boxes[i, 3]):
-            for column in range(boxes[i, 0], boxes[i, 1]):
-                members[starts[row * columns + column + 1]] = i
-                starts[row * columns + column + 1] += 1
-    return starts, members
-
-
-@inline
-def nearest(
-    seen: Array, starts: Array, members: Array, pinhole: Array, event: tuple[float, ...], gate_px: float, doubt: float
-) -> tuple[int, float, float]:
-    """The nearest edge that could have made the event (u, v, t, polarity), or -1; and the offsets across and along it.
-
-    An edge that moves towards its dark side makes ON events. The sign of a flow under `doubt` is not trusted.
-    """
-    u, v, t, polarity = event
-    best, least, r, s = -1, np.float32(np.inf), np.float32(0), np.float32(0)
-    if 0 <= u < pinhole[4] and 0 <= v < pinhole[5]:
-        cell = int(v) // CELL_PX * (int(pinhole[4]) // CELL_PX + 1) + int(u) // CELL_PX
-        for m in range(starts[cell], starts[cell + 1]):
-            i = np.uint32(members[np.uint32(m)])
-            nx, ny, flow_u, flow_v = seen[i, NX], seen[i, NY], seen[i, FLOW_U], seen[i, FLOW_V]
-            du, dv = u - seen[i, U] - flow_u * t, v - seen[i, V] - flow_v * t
-            across, along = nx * du + ny * dv - polarity * seen[i, LAG], nx * dv - ny * du
-            cost = across * across + np.float32(0.25) * along * along
-            possible = polarity * (nx * flow_u + ny * flow_v) < doubt
-            if (cost < least) & (abs(across) < gate_px) & (abs(along) < np.float32(HALF_LENGTH_PX)) & possible:
-                best, least, r, s = np.int64(i), cost, across, along
-    return best, r, s
-
-
-@kernel
-def select(events: Array, at_s: float, span_s: float, most: int) -> Array:
-    """Up to `most` of a Slice's events within a span about `at_s`, evenly picked and timed from `at_s`."""
-    first, end = 0, len(events)
-    while first < end and events[first, 2] < at_s - span_s / 2 - 1e-7:
-        first += 1
-    while first < end and events[end - 1, 2] >= at_s + span_s / 2 - 1e-7:
-        end -= 1
-    picked = np.empty((min(end - first, most), 4), np.float32)
-    stride = (end - first) / max(len(picked), 1)
-    for k in range(len(picked)):
-        for column in range(4):
-            picked[k, column] = events[first + int(k * stride), column]
-        picked[k, 2] -= at_s
-    return picked
+def sort_into_cells(events: Array, at_s: float, span_s: float, pinhole: Array) -> tuple[Array, Array]:
+    """A Slice's events within a span about `at_s`, timed from it and ordered by cell; and where each cell starts."""
+    columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
+    cells, starts = np.empty(len(events), np.uint32), np.zeros(columns * rows + 3, np.uint32)
+    for k in range(len(events)):
+        u, v, t = events[k, 0], events[k, 1], events[k, 2] - at_s + 1e-7
+        inside = (u >= 0) & (u < pinhole[4]) & (v >= 0) & (v < pinhole[5]) & (abs(t) < span_s / 2)
+        cells[k] = int(v) // CELL_HEIGHT_PX * columns + int(u) // CELL_WIDTH_PX + 1 if inside else len(starts) - 2
+        starts[cells[k] + np.uint32(1)] += 1
+    total = 0
+    for cell in range(len(starts)):
+        total += starts[cell]
+        starts[cell] = total
+    ordered = np.empty((len(events), 4), np.float32)
+    for k in range(len(events)):
+        place = starts[cells[k]]
+        starts[cells[k]] += 1
+        ordered[place, 0], ordered[place, 1] = events[k, 0], events[k, 1]
+        ordered[place, 2], ordered[place, 3] = events[k, 2] - at_s, events[k, 3]
+    return ordered, starts
 
 
 @kernel
 def observe(
-    seen: Array, events: Array, gate_px: float, flow_doubt: float, decoys: int, pinhole: Array, sums: Array
+    seen: Array,
+    events: Array,
+    span: tuple[float, float],
+    gate: tuple[float, float],
+    decoys: int,
+    pinhole: Array,
+    sums: Array,
 ) -> None:
-    """Adds each event to the sums of its nearest edge. The events are timed from the moment of `seen`.
+    """Adds to each edge's sums the events that it could have made. An edge moving towards its dark side makes ON events.
 
-    Up to `decoys` events are paired once more after being moved aside, to tell how many would find an edge by chance.
+    `span` is the moment of `seen` on the events' scale of time, and how long a stretch about it to use. `gate` is the
+    furthest an event may lie from the edge, and the flow in pixels a second under which its sign is not trusted.
+    Up to `decoys` edges look once more after being moved aside, to tell how many events they would find by chance.
     """
-    if len(events) == 0:
-        return
-    starts, members = index_cells(seen, max(-events[0, 2], events[-1, 2]), gate_px + 0.3, pinhole)
-    gate, doubt = np.float32(gate_px), np.float32(flow_doubt)
-    decoy_every = len(events) // (decoys + 1) + 1
-    for k in range(len(events) + len(events) // decoy_every):
-        source, du, dv = k, np.float32(0), np.float32(0)
-        if k >= len(events):
-            source, du, dv = (k - len(events)) * decoy_every, np.float32(k % 2 * 12 - 6), np.float32((k & 2) * 5 - 5)
-        t, polarity = events[source, 2], events[source, 3]
-        event = events[source, 0] + du, events[source, 1] + dv, t, polarity
-        i, r, s = nearest(seen, starts, members, pinhole, event, gate, doubt)
-        if i >= 0 and k >= len(events):
-            sums[i, BY_CHANCE] += decoy_every
-        elif i >= 0:
-            sums[i, COUNT] += 1
-            sums[i, SUM_R] += r
-            sums[i, SUM_RR] += r * r
-            sums[i, SUM_T] += t
-            sums[i, SUM_POLARITY] += polarity
-            sums[i, SUM_S] += s
-            sums[i, SUM_SS] += s * s
-            sums[i, SUM_RS] += r * s
+    events, starts = sort_into_cells(events, span[0], span[1], pinhole)
+    columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
+    gate_px, half_s, zero = np.float32(gate[0]), np.float32(span[1] / 2), np.float32(0)
+    decoy_every = len(seen) // (decoys + 1) + 1
+    for k in range(len(seen) + len(seen) // decoy_every):
+        decoy = k >= len(seen)
+        i = np.uint64((k - len(seen)) * decoy_every if decoy else k)
+        if seen[i, RHO] < 0:
+            continue
+        nx, ny, lag, flow_u, flow_v = seen[i, NX], seen[i, NY], seen[i, LAG], seen[i, FLOW_U], seen[i, FLOW_V]
+        aside = np.float32(decoy * (k % 2 * 2 - 1) * (gate_px + DECOY_PX + k % 3))
+        u, v, flow = seen[i, U] + aside * nx, seen[i, V] + aside * ny, nx * flow_u + ny * flow_v
+        barred = zero if abs(flow) < gate[1] else np.float32(math.copysign(1, flow))
+        reach, sweep = gate_px + abs(lag), np.float32(LONGEST_SWEEP_PX)
+        du = abs(nx) * reach + abs(ny) * np.float32(HALF_LENGTH_PX) + min(abs(flow_u) * half_s, sweep)
+        dv = abs(ny) * reach + abs(nx) * np.float32(HALF_LENGTH_PX) + min(abs(flow_v) * half_s, sweep)
+        left = min(max(int(u - du) // CELL_WIDTH_PX, 0), columns - 1)
+        right = min(max(int(u + du) // CELL_WIDTH_PX + 1, 0), columns)
+        count = sum_r = sum_rr = sum_t = sum_p = sum_s = sum_ss = sum_rs = zero
+        for row in range(max(int(v - dv) // CELL_HEIGHT_PX, 0), min(int(v + dv) // CELL_HEIGHT_PX + 1, rows)):
+            m, end = starts[np.uint64(row * columns + left)], starts[np.uint64(row * columns + right)]
+            while m < end:
+                t, polarity = events[m, 2], events[m, 3]
+                off_u, off_v = events[m, 0] - u - flow_u * t, events[m, 1] - v - flow_v * t
+                r, s = nx * off_u + ny * off_v - polarity * lag, nx * off_v - ny * off_u
+                w = np.float32((abs(r) < gate_px) & (abs(s) < np.float32(HALF_LENGTH_PX)) & (polarity != barred))
+                count, sum_t, sum_p = count + w, sum_t + w * t, sum_p + w * polarity
+                r, s, m = w * r, w * s, np.uint32(m + 1)
+                sum_r, sum_s, sum_rr, sum_ss, sum_rs = (
+                    sum_r + r,
+                    sum_s + s,
+                    sum_rr + r * r,
+                    sum_ss + s * s,
+                    sum_rs + r * s,
+                )
+        if decoy:
+            sums[i, BY_CHANCE] += count * decoy_every
+        else:
+            for column, value in enumerate((count, sum_r, sum_rr, sum_t, sum_p, sum_s, sum_ss, sum_rs)):
+                sums[i, column] += value

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,3 +21,18 @@ def kernel(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """A helper that is compiled into the kernels that call it."""
     return cast(Function, numba.njit(inline="always", fastmath=FAST_MATH, error_model="numpy")(function))
+
+
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+        hints = [ir.Constant(ir.IntType(32), value) for value in (0, 3, 1)]  # to read, to keep, data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *(hint.type for hint in hints)])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind), [address, *hints])
+
+    return numba.void(array, numba.intp), generate
+
+
+# In a kernel, `prefetch(array, flat_index)` starts to load an element into the cache. Any index is safe.
+prefetch: Callable[[Any, Any], None] = intrinsic(_prefetch)

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
-from esvo_py.data import EVENT, IMU, LEFT, RIGHT, Chunk, Finding, Frame, Motion
+from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, Motion
 from esvo_py.mapping.stage import Mapper
 from esvo_py.poses import GivenPoses
-from esvo_py.rig import Camera, Rig
+from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
 from esvo_py.tracking.stage import Tracker
@@ -39,7 +37,7 @@ class Pipeline:
         self._clock = 0.0
 
     def process(self, chunk: Chunk) -> Iterator[Step]:
-        """One step for each slice that the chunk completes. After one with a frame, `mapper.depth()` is that frame's."""
+        """One step for each slice that the chunk completes. After a frame, `mapper.depth()` is that frame's."""
         self._clock = time.thread_time()
         self.surfaces.add(LEFT, chunk.left)
         self.surfaces.add(RIGHT, chunk.right)
@@ -70,22 +68,3 @@ class Pipeline:
     def _charge(self, stage: str) -> None:
         then, self._clock = self._clock, time.thread_time()
         self.stage_seconds[stage] += self._clock - then
-
-
-def compile_kernels(settings: Settings | None = None, poses: str = "tracked") -> None:
-    """Compiles the kernels, or loads them from the cache, by following a wall of dots for a moment."""
-    camera = Camera((160, 120), np.array([[150.0, 0, 80], [0, 150, 60], [0, 0, 1]]), "radtan", np.zeros(4))
-    T_right_left = np.eye(4)
-    T_right_left[0, 3] = -0.1
-    pipeline = Pipeline(Rig(camera, camera, T_right_left), settings, "static" if poses == "static" else None)
-    wall = np.random.default_rng(0).random((20, 40)).repeat(6, 0).repeat(6, 1) > 0.5
-    for k in range(30):
-        streams = []
-        for offset in (k, k + 5):
-            change = np.diff(wall[:, offset : offset + 161].astype(int), axis=1)
-            y, x = np.nonzero(change)
-            events = np.zeros(len(x), EVENT)
-            events["t"], events["x"], events["y"], events["p"] = k * 10_000 + 5000, x, y, change[y, x] > 0
-            streams.append(events)
-        for _ in pipeline.process(Chunk(streams[0], streams[1], np.empty(0, IMU), (k + 1) * 10_000)):
-            pipeline.mapper.depth()

@@ -25,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Each subcommand's module has `add_arguments(parser)` and `run(args)`."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are small, and idle BLAS threads spin
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     parser = argparse.ArgumentParser(prog="esvo", description="Stereo visual odometry and mapping for event cameras.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

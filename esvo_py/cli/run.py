@@ -3,40 +3,43 @@
 import argparse
 import sys
 import time
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from esvo_py.cli.options import add_recording_arguments, rig_for, settings_from
-from esvo_py.data import SLICE_US, Motion, State
+from esvo_py.data import SLICE_US, State
 from esvo_py.errors import RecordingError
 from esvo_py.evaluation.report import write_report
 from esvo_py.io import results
 from esvo_py.io.recording import open_recording
 from esvo_py.pipeline import Pipeline
 from esvo_py.poses import GivenPoses
+from esvo_py.warmup import compile_kernels
 
 add_arguments = add_recording_arguments
 
 
 def run(args: argparse.Namespace) -> None:
     """Whatever ends the run, Ctrl-C included, the results so far are written whole."""
+    np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
     settings, folder = settings_from(args), args.output
     poses = args.poses if args.poses in (None, "static") else GivenPoses.from_rows(results.read_poses(Path(args.poses)))
     with open_recording(args.recording, args.right) as recording, ExitStack() as closing:
         rig = rig_for(recording, args.calibration, mono=settings.mapper == "rays" and isinstance(poses, GivenPoses))
         if isinstance(poses, GivenPoses):
             poses.check_overlap(recording.first_us, recording.last_us)
+        compile_kernels(settings, args.poses == "static", lambda notice: print(notice, file=sys.stderr))
         pipeline, chunks = Pipeline(rig, settings, poses), recording.chunks(args.start, args.duration)
         chunks = chain(list(islice(chunks, 1)), chunks)  # bad input must fail before it costs earlier results
         results.prepare_output(folder, args.overwrite)
         summary: dict[str, Any] = {"settings": asdict(settings), "recording": str(args.recording)}
-        trajectory, moments, states = results.TrajectoryWriter(folder), results.Moments(folder), StateLog()
+        trajectory, moments, states = results.TrajectoryWriter(folder), results.Moments(folder), results.StateLog()
         depths = results.DepthWriter(folder, rig.rectified) if args.save_depth else None
         if depths:
             closing.callback(depths.close)
@@ -62,8 +65,7 @@ def run(args: argparse.Namespace) -> None:
                 "duration_s": slices * SLICE_US / 1e6,
                 "wall_s": time.perf_counter() - began,
                 "stage_seconds": pipeline.stage_seconds,
-                "state_seconds": {state: count * SLICE_US / 1e6 for state, count in states.counts.items()},
-                "states": states.changes,
+                **states.summary(),
                 "dropped": pipeline.surfaces.dropped,
                 "imu_in_use": pipeline.tracker.imu_in_use,
                 "misalignment_px": pipeline.mapper.misalignment_px,
@@ -78,20 +80,6 @@ def run(args: argparse.Namespace) -> None:
     _print_summary(summary, folder)
     if any(finding["kind"] == "swapped" for finding in summary["findings"]):
         raise RecordingError("there is no trajectory, because left and right are swapped")
-
-
-class StateLog:
-    """How long the tracker spent in each state, and when it changed."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.changes: list[tuple[float, str]] = []
-
-    def add(self, motion: Motion) -> None:
-        """Counts one slice."""
-        self.counts[motion.state.value] += 1
-        if not self.changes or self.changes[-1][1] != motion.state.value:
-            self.changes.append((motion.t_us / 1e6, motion.state.value))
 
 
 def _print_summary(summary: dict[str, Any], folder: Path) -> None:

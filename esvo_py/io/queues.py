@@ -109,7 +109,12 @@ def _screen(
     `words` has a row of int64 per record: its time and then, for an event, x and y in the low 32 bits.
     """
     kept, in_order = 0, True
-    for i in range(len(words)):
+    for i in range(len(words)):  # nearly always, all are plainly good
+        t, place = words[i, 0], words[i, 1]
+        if (np.uint64(t - newest) > DISORDER_US) | (place & 0xFFFF >= width) | (place >> 16 & 0xFFFF >= height):
+            break
+        newest, kept = t, i + 1
+    for i in range(kept, len(words)):
         t = words[i, 0]
         if words[i, 1] & 0xFFFF >= width or words[i, 1] >> 16 & 0xFFFF >= height:
             dropped[OUTSIDE] += 1

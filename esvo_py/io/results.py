@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from esvo_py.data import Array, DepthImage, Frame
+from esvo_py.data import SLICE_US, Array, DepthImage, Frame, Motion
 from esvo_py.errors import ResultsError
 from esvo_py.geometry import from_quaternion, quaternion
 from esvo_py.rig import Rectified
@@ -130,6 +131,25 @@ class DepthWriter:
         """Ends the file."""
         with _writing(self._path):
             self._file.close()
+
+
+class StateLog:
+    """How long the tracker spent in each state, and when it changed."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._changes: list[tuple[float, str]] = []
+
+    def add(self, motion: Motion) -> None:
+        """Counts one slice."""
+        self._counts[motion.state.value] += 1
+        if not self._changes or self._changes[-1][1] != motion.state.value:
+            self._changes.append((motion.t_us / 1e6, motion.state.value))
+
+    def summary(self) -> dict[str, Any]:
+        """The entries for summary.json."""
+        seconds = {state: count * SLICE_US / 1e6 for state, count in self._counts.items()}
+        return {"state_seconds": seconds, "states": self._changes}
 
 
 class Moments:

@@ -12,6 +12,7 @@ from esvo_py.mapping.points import USUAL_LAG_PX, new_points
 from esvo_py.rig import Rectified
 
 FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
+CLEAN = 0.6  # with less structure in the events, recent pixels are too often noise
 CELL_PX = 4
 TENSOR_HALF_PX = 3
 LEAST_COHERENCE = 0.3
@@ -98,11 +99,18 @@ def fresh_edges(surface: Array, spacing_px: float, most: int) -> Array:
 
 
 def triangulate(
-    frame: Frame, found: Array, T_world_rect: Array, twist: Array, misalignment: Array, rectified: Rectified
+    frame: Frame,
+    found: Array,
+    T_world_rect: Array,
+    twist: Array,
+    misalignment: Array,
+    rectified: Rectified,
+    most_rho: float,
 ) -> Array:
-    """Points for those rows of `find_edges` that match clearly."""
+    """Points for those rows of `find_edges` that match clearly, at an inverse depth of up to about `most_rho`."""
     focal, scale = rectified.K[0, 0], rectified.focal_times_baseline
     pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
+    widest = int(min(widest, most_rho * scale + 8))
     shift = round(misalignment[e.ROW_SHIFT] + misalignment[e.PITCH])
     disparity, score, margin = matching.match(frame.left, frame.right, pixels, -2, widest, shift, PATCH_HALF_PX).T
     clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)

@@ -9,7 +9,7 @@ from esvo_py.jit import kernel
 
 # Columns of `match`'s result.
 DISPARITY, SCORE, MARGIN = range(3)
-NO_MATCH = -1.0
+NO_MATCH, HOPELESS = -1.0, 0.25
 
 
 def widest_disparity(width: int) -> int:
@@ -61,15 +61,15 @@ def match(left: Array, right: Array, pixels: Array, lowest: int, highest: int, r
     found = np.full((len(pixels), 3), NO_MATCH, np.float32)
     buffer = np.empty(highest - lowest + 1, np.float32)
     for p in range(len(pixels)):
-        u, v = np.int64(pixels[p, 0]), np.int64(pixels[p, 1])
+        u, v = int(pixels[p, 0]), int(pixels[p, 1])
         first, last = max(u - highest, half), min(u - lowest, width - 1 - half)
         rows_fit = half <= min(v, v + row_shift) and max(v, v + row_shift) < height - half
         if not (rows_fit and half <= u < width - half and last - first >= 2):
             continue
         scores = buffer[: last - first + 1]
         correlate(left, right, u, v, first, v + row_shift, half, scores)
-        best = np.argmax(scores)
-        if best == 0 or best == last - first:
+        best = int(np.argmax(scores))
+        if best == 0 or best == last - first or scores[best] < HOPELESS:
             continue
         before, peak, after, rival = scores[best - 1], scores[best], scores[best + 1], np.float32(0)
         for k in range(1, len(scores) - 1):

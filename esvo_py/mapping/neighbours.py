@@ -7,9 +7,9 @@ from esvo_py.data import Array
 from esvo_py.jit import kernel
 
 AGREEMENT = 0.03  # of the depth
-NEIGHBOURHOOD = 0.05  # in focal lengths
+NEIGHBOURHOOD_PX = 12.0
 SAME_PLACE_PX = 1.8
-CELLS = 64
+CELLS = 80
 
 
 @kernel
@@ -18,11 +18,12 @@ def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -
 
     Wrong matches stand alone, so it takes two `sure` neighbours at the same depth, and a third of them all.
     """
+    reach = max(NEIGHBOURHOOD_PX, pinhole[4] / 50) / pinhole[0]
     heads, following = np.full((CELLS, CELLS), -1, np.int32), np.empty(len(edges), np.int32)
     places = np.empty((len(edges), 2), np.int32)
     for i in range(len(edges)):
         for axis in (e.X, e.Y):
-            places[i, axis] = min(max(int(edges[i, axis] / NEIGHBOURHOOD + CELLS / 2), 1), CELLS - 2)
+            places[i, axis] = min(max(int(edges[i, axis] / reach + CELLS / 2), 1), CELLS - 2)
         following[i], heads[places[i, 0], places[i, 1]] = heads[places[i, 0], places[i, 1]], i
     agreed, doubled = np.zeros(len(edges), np.bool_), np.zeros(len(edges), np.bool_)
     for i in range(len(edges)):
@@ -31,7 +32,7 @@ def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -
             j = heads[places[i, 0] + cell // 3 - 1, places[i, 1] + cell % 3 - 1]
             while j >= 0:
                 squared = (edges[j, e.X] - edges[i, e.X]) ** 2 + (edges[j, e.Y] - edges[i, e.Y]) ** 2
-                near = (squared < NEIGHBOURHOOD**2) & sure[j] & (j != i)
+                near = (squared < reach**2) & sure[j] & (j != i)
                 nearby += near
                 alike += near & (abs(edges[j, e.RHO] - edges[i, e.RHO]) < AGREEMENT * edges[i, e.RHO])
                 if squared < (SAME_PLACE_PX / pinhole[0]) ** 2 and (

@@ -60,10 +60,19 @@ def new_points(
     return points
 
 
-def positions(points: Array) -> Array:
-    """World coordinates, (n, 3) float32."""
-    rays = points["ray"] + points["shift"][:, None] * points["across"]
-    return (points["origin"] + rays / points["rho"][:, None]).astype(np.float32)
+def positions(points: Array, slots: Array) -> Array:
+    """World coordinates of the points in `slots`, (n, 3) float32."""
+    origin, ray, across, shift, rho = (points[name][slots] for name in ("origin", "ray", "across", "shift", "rho"))
+    return (origin + (ray + shift[:, None] * across) / rho[:, None]).astype(np.float32)
+
+
+@kernel
+def add_sums(totals: Array, slots: Array, sums: Array) -> None:
+    """`totals[:, slots] += sums`, ten times as fast."""
+    for side in range(2):
+        for i in range(len(slots)):
+            for column in range(e.SUM_COLUMNS):
+                totals[side, slots[i], column] += sums[side, i, column]
 
 
 @kernel

@@ -128,7 +128,6 @@ class Mapper:
             self._epoch = motion.epoch
             correction = self._block.recover(frame, *self._pose(motion))
             if correction is None:
-                self._block.start_afresh()
                 self._gaps += 1
             else:
                 self._T_world_odom = rigid(correction @ self._T_world_odom)

@@ -20,6 +20,7 @@ def main(name: str | None = None) -> int:
     """Returns the exit status."""
     name = name or Path(sys.argv[0]).name.removesuffix("_node")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     choose_dds_profile()
     if name == "mapping":
         os.nice(5)  # a late map costs little, a late pose much

@@ -6,7 +6,6 @@ import json
 import os
 import resource
 import signal
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -25,9 +24,9 @@ from std_msgs.msg import UInt8MultiArray
 
 from esvo_py.data import Finding
 from esvo_py.io.results import SUMMARY, write_summary
-from esvo_py.pipeline import compile_kernels
 from esvo_py.ros.parameters import Parameters
 from esvo_py.ros.wire import pack
+from esvo_py.warmup import compile_kernels
 
 try:
     from tf2_msgs.msg import TFMessage
@@ -121,12 +120,8 @@ class EsvoNode(Node):
 
     def compile(self) -> None:
         """Compiles the kernels or loads them. One node does it at a time, so that the others find them cached."""
-        notice = threading.Timer(5, self.get_logger().info, ["compiling the kernels: up to a minute, the first time"])
-        notice.daemon = True
         with _locked(Path(__file__).parent):
-            notice.start()
-            compile_kernels(self.parameters.settings, self.parameters.poses)
-        notice.cancel()
+            compile_kernels(self.parameters.settings, self.parameters.poses == "static", self.get_logger().info)
 
     @contextmanager
     def timed(self) -> Iterator[None]:

@@ -10,10 +10,9 @@ from geometry_msgs.msg import PoseStamped
 from nav_msgs.msg import Odometry
 from nav_msgs.msg import Path as PathMessage
 
-from esvo_py.cli.run import StateLog
 from esvo_py.data import FRAME_US, SLICE_US, EdgeMap, Finding, Motion, State
 from esvo_py.geometry import quaternion
-from esvo_py.io.results import TrajectoryWriter
+from esvo_py.io.results import StateLog, TrajectoryWriter
 from esvo_py.ros import cdr
 from esvo_py.ros.follower import Follower
 from esvo_py.ros.frames import base_motion
@@ -89,8 +88,7 @@ class TrackingNode(Follower):
         if self._trajectory:
             self._trajectory.close(self._R_level)
         return {
-            "state_seconds": {state: count * SLICE_US / 1e6 for state, count in self._log.counts.items()},
-            "states": self._log.changes,
+            **self._log.summary(),
             "imu_in_use": bool(self._tracker and self._tracker.imu_in_use),
             "latency_ms": {name: latency.milliseconds() for name, latency in self._latencies.items()},
         }

@@ -1,6 +1,5 @@
 """One camera's time surface."""
 
-import cv2
 import numpy as np
 
 from esvo_py.data import EVENT, Array
@@ -8,13 +7,14 @@ from esvo_py.rig import Rig
 from esvo_py.surface import kernels
 from esvo_py.surface.kernels import FLAG_BITS, FLICKER, HOT
 
-cv2.setNumThreads(1)  # its idle threads spin, and the other core has the other stages to run
-
 FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took to fire
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
-HOT_HZ, HOT_CHECK_US = 60, 250_000
+HOT_HZ, HOT_CHECK_US = 60, 500_000
 PROBES = 4000
-SIFTED_PER_KEPT = 3
+SIFTED_PER_KEPT = 2
+
+# In a flood of events (a slice), flicker is only probed for now and then, until it turns out to be a good part of it.
+FLOOD, FLOOD_FLICKER, PROBE_US, PROBE_EVERY_US = 15_000, 0.2, 30_000, 250_000
 
 
 class CameraSurface:
@@ -24,14 +24,16 @@ class CameraSurface:
         camera, rectified = rig.cameras[side], rig.rectified
         width, height = camera.size
         self._to_rectified = camera.to_rectified(rectified.R_rect[side], rectified.K)
-        self._from_rectified = cv2.convertMaps(
-            *camera.from_rectified(rectified.R_rect[side], rectified.K, rectified.size), cv2.CV_16SC2
-        )
+        x, y = np.rint(32 * np.array(camera.from_rectified(rectified.R_rect[side], rectified.K, rectified.size)))
+        inside = (x >= 0) & (x < 32 * (width - 1)) & (y >= 0) & (y < 32 * (height - 1))
+        x, y = (np.where(inside, axis, 0).astype(np.uint32) for axis in (x, y))
+        self._sources = (y // 32 * width + x // 32) << 10 | x % 32 << 5 | y % 32
         self._state = np.zeros((height, width, 2), np.int32)
-        self._image = np.full((height, width), 128, np.uint8)
+        self._image = np.zeros((height, width), np.int8)
         self._probes = 2 * np.sort(np.random.default_rng(0).integers(width * height, size=PROBES))
         self._origin_us = self._hot_check_us = -(2**62)
         self.waiting: list[Array] = []
+        self._flickers = False
         self.hot_pixels = 0
 
     def take(self, t_us: int) -> Array:
@@ -54,7 +56,8 @@ class CameraSurface:
             stamps -= min(shift, 3 * LONG_AGO_US) << FLAG_BITS
             np.maximum(stamps, -LONG_AGO_US << FLAG_BITS, out=stamps)
             self._origin_us = t_us
-        outside = kernels.absorb(events, self._origin_us, self._state)
+        probing = t_us % PROBE_EVERY_US < PROBE_US
+        outside = kernels.absorb(events, self._origin_us, self._state, len(events) < FLOOD or probing or self._flickers)
         if t_us - self._hot_check_us >= HOT_CHECK_US:
             self.hot_pixels = kernels.mark_hot(self._state, HOT_HZ * HOT_CHECK_US // 10**6)
             self._hot_check_us = t_us
@@ -71,11 +74,11 @@ class CameraSurface:
         """Up to `most` filtered events as a Slice holds them, and estimated counts of good, lone and flicker events."""
         stride = len(events) // (SIFTED_PER_KEPT * most) + 1
         kept, lone, flicker = kernels.sift(events, stride, self._origin_us, self._state, window_us)
+        self._flickers = flicker > FLOOD_FLICKER * (len(kept) + lone)
         rows = kernels.spread(events, kept, most, t_us, self._to_rectified)
         return rows, stride * np.array([len(kept), lone, flicker])
 
     def render(self, t_us: int, decay_us: float) -> Array:
         """The rectified surface as a Frame holds it."""
         kernels.render(self._state, t_us - self._origin_us, decay_us, self._image)
-        rectified = cv2.remap(self._image, *self._from_rectified, cv2.INTER_LINEAR, borderValue=(128,))
-        return np.bitwise_xor(rectified, 128, out=rectified).view(np.int8)
+        return kernels.rectify(self._image, self._sources)

@@ -8,35 +8,40 @@ Word 1 is when the latest OFF run (bits 0-7) and ON run (8-15) began, in ticks o
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.jit import kernel
+from esvo_py.jit import kernel, prefetch
 
 ON, FLICKER, HOT, FLAG_BITS = 1, 2, 4, 3
 MAINS_TICKS = (30, 42)  # 7.7 to 10.8 ms covers lamps at 120 and at 100 Hz, with jitter
 MAINS_US = 11_000
 TILE_PX = 16
+AHEAD = 16  # events land all over the state, so their pixels are fetched this many events early
 
 
 @kernel
-def absorb(events: Array, origin_us: int, state: Array) -> int:
+def absorb(events: Array, origin_us: int, state: Array, careful: bool) -> int:
     """Writes events into the state and returns how many lay outside the sensor.
 
-    A pixel flickers when it starts a run of one polarity one mains period after the last such run.
+    Being `careful` costs twice as much. It counts each pixel's events, and flags a pixel as flickering when it starts
+    a run of one polarity one mains period after the last such run.
     """
     height, width, _ = state.shape
-    outside = 0
+    words, outside, last = state.reshape(-1), 0, len(events) - 1
+    run_starts, counts = words.view(np.uint8), words.view(np.uint16)
     for i in range(len(events)):
-        x, y, on = events[i].x, events[i].y, np.int64(events[i].p != 0)
-        if x >= width or y >= height:
+        event, soon = events[i], events[np.uint64(min(i + AHEAD, last))]
+        prefetch(words, 2 * (soon.y * width + soon.x))
+        if (event.x >= width) | (event.y >= height):
             outside += 1
             continue
-        t = events[i].t - origin_us
-        latest, runs = state[y, x, 0], state[y, x, 1]
-        flipped = (latest ^ on) & ON
-        period = (((t >> 8) - (runs >> 8 * on)) & 255) * flipped
-        periodic = (period >= MAINS_TICKS[0]) & (period <= MAINS_TICKS[1])
-        flicker = (periodic | ((latest >> 1) & ~flipped & 1)) & (t - (latest >> FLAG_BITS) < MAINS_US)
-        state[y, x, 0] = t << FLAG_BITS | latest & HOT | flicker << 1 | on
-        state[y, x, 1] = (runs ^ ((runs ^ (t >> 8) << 8 * on) & (255 * flipped) << 8 * on)) + 65536
+        at, t, on = 2 * (event.y * width + event.x), event.t - origin_us, np.int64(event.p != 0)
+        latest, flicker = words[np.uint64(at)], 0
+        if careful:  # without branches, which polarities would defeat
+            run, tick, flipped = np.uint64(4 * at + 4 + on), np.uint8(t >> 8), (latest ^ on) & ON
+            periodic = np.uint8(tick - run_starts[run] - MAINS_TICKS[0]) <= MAINS_TICKS[1] - MAINS_TICKS[0]
+            flicker = (periodic & flipped | latest >> 1 & ~flipped) & (t - (latest >> FLAG_BITS) < MAINS_US)
+            run_starts[run] ^= (run_starts[run] ^ tick) & -flipped
+            counts[np.uint64(2 * at + 3)] += 1
+        words[np.uint64(at)] = t << FLAG_BITS | latest & HOT | FLICKER * flicker | on
     return outside
 
 
@@ -73,6 +78,10 @@ def sift(events: Array, stride: int, origin_us: int, state: Array, window_us: in
     kept = np.empty(len(events) // stride + 1, np.int64)
     n = lone = flicker = 0
     for k in range(0, len(events), stride):
+        soon = events[min(k + AHEAD // 2 * stride, len(events) - 1)]
+        prefetch(events, k + AHEAD * stride)
+        for j in range(-1, 2):
+            prefetch(state, 2 * ((soon.y + j) * width + soon.x))
         x, y, on = np.int64(events[k].x), np.int64(events[k].y), np.int64(events[k].p != 0)
         if x < 1 or y < 1 or x >= width - 1 or y >= height - 1:
             continue
@@ -80,10 +89,11 @@ def sift(events: Array, stride: int, origin_us: int, state: Array, window_us: in
             flicker += state[y, x, 0] & (FLICKER | HOT) == FLICKER
             continue
         since = (events[k].t - origin_us - window_us) << FLAG_BITS
-        support = 0
-        for j, i in ((-1, -1), (-1, 0), (-1, 1), (0, -1), (0, 1), (1, -1), (1, 0), (1, 1)):
-            near = state[np.uint64(y + j), np.uint64(x + i), 0]
-            support += (near > since) & (near & 7 == on)
+        support = -1  # the pixel itself
+        for j in range(-1, 2):
+            for i in range(-1, 2):
+                near = state[np.uint64(y + j), np.uint64(x + i), 0]
+                support += ((near > since) & (near & 7 == on)) | ((i == 0) & (j == 0))
         kept[n] = k
         n += support >= 2
         lone += support < 2
@@ -98,32 +108,42 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
     counts = np.zeros((height // TILE_PX + 1) * columns, np.int32)
     for k in kept:
         counts[events[k].y // TILE_PX * columns + events[k].x // TILE_PX] += 1
-    quota, too_many = 0.0, len(kept) + 1.0
-    for _ in range(16):
-        trial, total = (quota + too_many) / 2, 0.0
-        for count in counts:
-            total += min(count, trial)
-        quota, too_many = (trial, too_many) if total <= most else (quota, trial)
+    quota, too_many = 0, len(kept) + 1  # a tile's; the last whole step is shared out as a fraction
+    while too_many - quota > 1:
+        trial = (quota + too_many) // 2
+        quota, too_many = (trial, too_many) if _capped_sum(counts, trial) <= most else (quota, trial)
+    below = _capped_sum(counts, quota)
+    share = quota + (most - below) / max(_capped_sum(counts, quota + 1) - below, 1)
 
-    credit = np.empty(len(counts))
+    credit = np.empty(len(counts), np.float32)
     for tile in range(len(counts)):
-        credit[tile] = (tile + t_us // 1000) * 0.618034 % 1  # staggered, so that thin tiles take turns
-    rows, n = np.empty((most, 4), np.float32), 0
+        credit[tile] = ((tile + t_us // 1000) * 158 & 255) / 256  # staggered, so that thin tiles take turns
+    chosen, n = np.empty(len(kept) + 1, np.int64), 0
     for k in kept:
-        x, y = events[k].x, events[k].y
-        tile = y // TILE_PX * columns + x // TILE_PX
-        credit[tile] += quota / counts[tile]
-        if credit[tile] >= 1 and n < most:
-            credit[tile] -= 1
-            rows[n, 0], rows[n, 1] = to_rectified[y, x, 0], to_rectified[y, x, 1]
-            rows[n, 2], rows[n, 3] = (events[k].t - t_us) * 1e-6, 1 if events[k].p else -1
-            n += 1
-    return rows[:n]
+        tile = np.uint64(events[k].y // TILE_PX * columns + events[k].x // TILE_PX)
+        due = credit[tile] + min(share / counts[tile], 1)
+        credit[tile], chosen[n] = due - (due >= 1), k
+        n += due >= 1
+    rows = np.empty((min(n, most), 4), np.float32)
+    for i in range(len(rows)):
+        event, soon = events[chosen[i]], events[chosen[min(i + AHEAD, n - 1)]]
+        prefetch(to_rectified, 2 * (soon.y * width + soon.x))
+        rows[i, 0], rows[i, 1] = to_rectified[event.y, event.x, 0], to_rectified[event.y, event.x, 1]
+        rows[i, 2], rows[i, 3] = (event.t - t_us) * 1e-6, 2 * (event.p != 0) - 1
+    return rows
+
+
+@kernel
+def _capped_sum(counts: Array, cap: int) -> int:
+    total = 0
+    for k in range(len(counts)):
+        total += min(counts[k], cap)
+    return total
 
 
 @kernel
 def render(state: Array, now_us: int, decay_us: float, image: Array) -> None:
-    """Fills a uint8 image with 128 plus the signed surface, inside a border of one pixel.
+    """Fills an int8 image with the signed surface, inside a border of one pixel.
 
     No pixel is brighter than half the sum of its neighbours of the same polarity, which removes lone noise.
     (1 - x/4)^4 stands in for exp(-x), and vectorises.
@@ -146,7 +166,32 @@ def render(state: Array, now_us: int, decay_us: float, image: Array) -> None:
                 a, b = on[middle, x + 1], off[middle, x + 1]
                 a = min(a, np.int16(np.int16(on_sums[x] + on_sums[x + 1] + on_sums[x + 2] - a) >> 1))
                 b = min(b, np.int16(np.int16(off_sums[x] + off_sums[x + 1] + off_sums[x + 2] - b) >> 1))
-                image[y - 1, x + 1] = 128 + a - b
+                image[y - 1, x + 1] = a - b
+
+
+@kernel
+def rectify(image: Array, sources: Array) -> Array:
+    """Bilinear lookup, twice as fast as OpenCV's. A source is a flat index, then 5 bits each of x's and y's fraction.
+
+    Each pixel is first packed with its three neighbours, so that a lookup is one load and the rest vectorises.
+    """
+    pixels, f32, step = image.reshape(-1).view(np.uint8), np.float32, np.float32(1 / 32)
+    below = pixels[image.shape[1] :]
+    fours = np.empty(len(below) - 1, np.uint32)
+    for k in range(len(fours)):
+        fours[k] = np.uint32(pixels[k]) | np.uint32(pixels[k + 1]) << 8 | np.uint32(below[k]) << 16
+        fours[k] |= np.uint32(below[k + 1]) << 24
+    rectified, row = np.empty(sources.shape, np.int8), np.empty(sources.shape[1], np.uint32)
+    for v in range(len(sources)):
+        for u in range(len(row)):
+            row[u] = fours[np.uint64(sources[v, u] >> 10)]
+        for u in range(len(row)):
+            across, down = f32(np.int32(sources[v, u] >> 5 & 31)) * step, f32(np.int32(sources[v, u] & 31)) * step
+            a, b = f32(np.int8(row[u])), f32(np.int8(row[u] >> 8))
+            c, d = f32(np.int8(row[u] >> 16)), f32(np.int8(row[u] >> 24))
+            top, bottom = a + across * (b - a), c + across * (d - c)
+            rectified[v, u] = np.int32(top + down * (bottom - top))
+    return rectified
 
 
 @kernel

@@ -27,7 +27,8 @@ WIDESPREAD = 0.6  # of the image; unexplained events in less of it are a passer-
 
 # What the filter cannot see, because it takes the map as right.
 DRIFT = 0.003  # of the way moved and turned
-MAP_ERROR, MAP_CREEP = 0.012, 0.002  # of the speed; and in m/s and rad/s
+DISPARITY_ERROR_PX = 0.05  # shared by all points, so it is an error of scale
+MAP_CREEP = 0.002  # m/s and rad/s
 
 
 class Tracker:
@@ -164,12 +165,8 @@ class Tracker:
 
         speed, rate = math.hypot(*twist[:3].tolist()), math.hypot(*twist[3:].tolist())
         self._moved_m, self._turned = self._moved_m + speed * SLICE_US * 1e-6, self._turned + rate * SLICE_US * 1e-6
-        unseen = (
-            DRIFT * self._moved_m,
-            DRIFT * self._turned,
-            MAP_ERROR * speed + MAP_CREEP,
-            MAP_ERROR * rate + MAP_CREEP,
-        )
-        covariance.flat[::13] += np.square(unseen).repeat(3)
+        disparity_px = self._vision.typical_rho * self._rectified.focal_times_baseline if self._vision else 1
+        creep = math.hypot(speed * DISPARITY_ERROR_PX / disparity_px, MAP_CREEP), math.hypot(DRIFT * rate, MAP_CREEP)
+        covariance.flat[::13] += np.square([DRIFT * self._moved_m, DRIFT * self._turned, *creep]).repeat(3)
         covariances = covariance[f.POSE, f.POSE], covariance[f.TWIST, f.TWIST]
         return Motion(t_us, self._state, T_odom_left, self._T_world_odom, twist, *covariances, self._epoch)

@@ -13,11 +13,11 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
 
-MOST_EDGES, MOST_EVENTS, DECOYS = 1500, 1500, 200  # events are per camera and slice
+MOST_EDGES, DECOYS = 1000, 300
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
 STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
-PULL = 0.7  # pairing with the nearest edge inside a gate shows only this share of a pose error
+PULL = 0.7  # pairing inside a gate shows only this share of a pose error
 INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its events say less than they seem to
 DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3
 
@@ -77,10 +77,9 @@ class Vision:
         position_px, flow_doubt = self._doubt_px(motion)
         gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
         seen, sums = [], np.zeros((2, len(self._edges), e.SUM_COLUMNS), np.float32)
-        for side, rows in enumerate((piece.left, piece.right)):
-            events = e.select(rows, at_s, span_s, MOST_EVENTS)
+        for side, events in enumerate((piece.left, piece.right)):
             seen.append(e.project(self._edges, T_rect_map, twist, side, self._pinhole, self._map.misalignment))
-            e.observe(seen[side], events, gate_px, 2 * flow_doubt, DECOYS, self._pinhole, sums[side])
+            e.observe(seen[side], events, (at_s, span_s), (gate_px, 2 * flow_doubt), DECOYS, self._pinhole, sums[side])
         table, paired, by_chance = tabulate(self._edges, (seen[0], seen[1]), sums, motion.R, self._pinhole)
         return table, Evidence(paired, by_chance)
 

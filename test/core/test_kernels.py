@@ -80,7 +80,7 @@ def test_an_event_is_measured_at_its_own_time_and_only_with_its_polarity():
         [[164.5, 121, -0.004, 1], [160, 120, 0, -1], [160, 124, 0, 1], [156.5, 119, 0.004, 1]], np.float32
     )
     sums = np.zeros((1, e.SUM_COLUMNS), np.float32)
-    e.observe(seen, events, 1.5, 10.0, 0, PINHOLE, sums)
+    e.observe(seen, events, (0.0, 0.01), (1.5, 10.0), 0, PINHOLE, sums)
     assert sums[0, [e.COUNT, e.SUM_R, e.SUM_SS]] == pytest.approx([2, 1, 2], abs=1e-3)
 
 

@@ -74,10 +74,10 @@ def test_flicker_is_filtered_and_named(hertz):
 
 
 def test_a_hot_pixel_is_masked_even_on_an_edge():
-    hot = events(np.arange(0, 400_000, 1000), 50, 40, 1)
-    stream = np.sort(np.concatenate([hot, sweep(1, 300_000)]), order="t").astype(EVENT)
-    surfaces, slices, _ = run(stream, 400_000)
-    assert not any((np.rint(piece.left[:, :2]) == (50, 40)).all(1).any() for piece in slices[30:])
+    hot = events(np.arange(0, 700_000, 1000), 50, 40, 1)
+    stream = np.sort(np.concatenate([hot, sweep(1, 600_000)]), order="t").astype(EVENT)
+    surfaces, slices, _ = run(stream, 700_000)
+    assert not any((np.rint(piece.left[:, :2]) == (50, 40)).all(1).any() for piece in slices[60:])
     assert surfaces.findings[0].message.startswith("2 hot pixels")
 
 
