@@ -4,6 +4,7 @@ from collections import deque
 
 import cv2
 import numpy as np
+import scipy
 
 from esvo_py.data import Array, Finding
 from esvo_py.jit import kernel
@@ -99,8 +100,8 @@ class OffsetMeter:
         """
         if self._bins < 250:
             return None
-        left, right = (np.fft.rfft2(_contrast(picture)).astype(np.complex64) for picture in self._pictures)
-        right *= left.conj()
+        left, right = (scipy.fft.rfft2(_contrast(picture)) for picture in self._pictures)  # in single precision
+        right *= np.conjugate(left, out=left)
         halves = right[1 : ROWS // 2], right[ROWS // 2 + 1 :]
         (weak, weak_us), (strong, strong_us) = sorted(self._peak(half.sum(0)) for half in halves)
         if strong < CLEAR_PEAK:
@@ -140,7 +141,10 @@ def _contrast(picture: Array) -> Array:
     """Without what neighbouring rows share (flicker) or what lasts (hot pixels), and evened out."""
     picture = picture - cv2.blur(picture, (1, 9))
     picture -= cv2.blur(picture, (101, 1))
-    return picture / np.sqrt(cv2.blur(picture * picture, (101, 9)) + 0.1)
+    power = cv2.sqrBoxFilter(picture, -1, (101, 9))
+    power += 0.1
+    picture /= np.sqrt(power, out=power)
+    return picture
 
 
 @kernel

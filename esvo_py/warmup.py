@@ -33,7 +33,8 @@ def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object
             pipeline.mapper.depth()
 
     # These are needed only later: once the IMU has passed its trial, and after a loss.
-    imu_model.linearise(np.zeros(kalman.SIZE), np.eye(3), np.zeros(3), np.zeros(6), 0.0, np.ones(6))
+    rows = imu_model.linearise(np.zeros(kalman.SIZE), np.eye(3), np.zeros(3), np.zeros(6), 0.0, np.ones(6))
+    kalman.condition(np.eye(kalman.SIZE), rows)
     edges = rng.uniform(0.1, 0.5, (60, EDGE_COLUMNS)).astype(np.float32)
     relocate(edges, edges, rig.rectified.pinhole)
     notice.cancel()

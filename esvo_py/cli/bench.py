@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
         flags = [f"--{name}={value}" for name in ("calibration", "right") if (value := getattr(args, name))]
         _bench_run([str(args.recording), *flags])
         if has_ros():
-            _bench_graph([str(args.recording), *flags])
+            _bench_graph([str(args.recording), *flags], crowd=1)
+            _bench_graph([str(args.recording), *flags], crowd=5)
         else:
             print("ROS graph: rclpy is not installed")
         _bench_kernels(args)
@@ -67,16 +68,17 @@ def _bench_run(words: list[str]) -> None:
     _row("peak memory", f"{whole.peak_mb:.0f} MB; {part.peak_mb:.0f} MB on the first tenth")
 
 
-def _bench_graph(words: list[str]) -> None:
-    summary = _measure("launch", *words).summary
+def _bench_graph(words: list[str], crowd: int) -> None:
+    summary = _measure("launch", *words, f"--crowd={crowd}").summary
     seconds, nodes = summary["duration_s"], summary["nodes"].values()
-    print("ROS graph with its player")
+    print("ROS graph with its player" + f", each event sent {crowd} times" * (crowd > 1))
     _row("real-time factor", f"{seconds / summary['wall_s']:.2f}")
     _row("CPU s per s", f"{sum(node['cpu_seconds'] for node in nodes) / seconds:.3f}, start-up left out")
     _stage_rows(summary)
     if latency := summary["latency_ms"]["all packets"]:
         _row("packet to pose", f"median {latency['median']:g} ms, 99th percentile {latency['p99']:g} ms")
     shed = [f"{count} {what}" for what, count in summary["dropped"].items() if count and what.startswith("shed")]
+    _row("tracking", f"{summary['state_seconds'].get('tracking', 0):.1f} s")
     _row("work shed", ", ".join(shed) or "none")
     _row("between the nodes", f"{sum(summary['sent_bytes'].values()) / seconds / 1e6:.1f} MB/s")
     _row("peak memory", f"{sum(node['peak_mb'] for node in nodes)} MB in all")

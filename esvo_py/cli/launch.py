@@ -21,9 +21,10 @@ MAX_DOMAIN = 232
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those of `esvo run`, and the two that only a graph has."""
+    """Those of `esvo run`, and those that only a graph has."""
     add_recording_arguments(parser)
     parser.add_argument("--rate", type=float, default=1.0, help="playing speed, as a multiple of real time")
+    parser.add_argument("--crowd", type=int, default=1, metavar="N", help="send each event N times, to try an overload")
     parser.add_argument("--domain", type=int, metavar="ID", help="the ROS domain; default: one that is not in use")
 
 
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
         start=args.start,
         duration=args.duration or 0.0,
         rate=args.rate,
+        crowd=args.crowd,
         save_depth=args.save_depth,
     )
     if args.duration == 0 or not 0 <= (args.domain or 0) <= MAX_DOMAIN:

@@ -3,6 +3,8 @@
 import argparse
 import sys
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice
@@ -13,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from esvo_py.cli.options import add_recording_arguments, rig_for, settings_from
-from esvo_py.data import SLICE_US, State
+from esvo_py.data import SLICE_US, Chunk, State
 from esvo_py.errors import RecordingError
 from esvo_py.evaluation.report import write_report
 from esvo_py.io import results
@@ -22,12 +24,14 @@ from esvo_py.pipeline import Pipeline
 from esvo_py.poses import GivenPoses
 from esvo_py.warmup import compile_kernels
 
+CHUNK_US = 30_000  # longer ones cost memory, shorter ones Python
+
 add_arguments = add_recording_arguments
 
 
 def run(args: argparse.Namespace) -> None:
     """Whatever ends the run, Ctrl-C included, the results so far are written whole."""
-    np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
+    np.empty(8 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
     settings, folder = settings_from(args), args.output
     poses = args.poses if args.poses in (None, "static") else GivenPoses.from_rows(results.read_poses(Path(args.poses)))
     with open_recording(args.recording, args.right) as recording, ExitStack() as closing:
@@ -35,8 +39,8 @@ def run(args: argparse.Namespace) -> None:
         if isinstance(poses, GivenPoses):
             poses.check_overlap(recording.first_us, recording.last_us)
         compile_kernels(settings, args.poses == "static", lambda notice: print(notice, file=sys.stderr))
-        pipeline, chunks = Pipeline(rig, settings, poses), recording.chunks(args.start, args.duration)
-        chunks = chain(list(islice(chunks, 1)), chunks)  # bad input must fail before it costs earlier results
+        pipeline, chunks = Pipeline(rig, settings, poses), recording.chunks(args.start, args.duration, CHUNK_US)
+        chunks = chain(list(islice(chunks, 1)), _read_ahead(chunks, closing))  # bad input must not cost earlier results
         results.prepare_output(folder, args.overwrite)
         summary: dict[str, Any] = {"settings": asdict(settings), "recording": str(args.recording)}
         trajectory, moments, states = results.TrajectoryWriter(folder), results.Moments(folder), results.StateLog()
@@ -61,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
                 bar.update()
         finally:
             bar.close()
+            closing.close()
             summary |= {
                 "duration_s": slices * SLICE_US / 1e6,
                 "wall_s": time.perf_counter() - began,
@@ -75,11 +80,19 @@ def run(args: argparse.Namespace) -> None:
             results.write_map(folder / results.MAP, pipeline.mapper.global_points() @ pipeline.tracker.R_level.T)
             results.write_summary(folder, summary)
             moments.close()
-            closing.close()
             write_report(folder)
     _print_summary(summary, folder)
     if any(finding["kind"] == "swapped" for finding in summary["findings"]):
         raise RecordingError("there is no trajectory, because left and right are swapped")
+
+
+def _read_ahead(chunks: Iterator[Chunk], closing: ExitStack) -> Iterator[Chunk]:
+    """Reads the next chunk on the other core. The kernels release the GIL."""
+    reader = closing.enter_context(ThreadPoolExecutor(1))
+    coming = reader.submit(next, chunks, None)
+    while chunk := coming.result():
+        coming = reader.submit(next, chunks, None)
+        yield chunk
 
 
 def _print_summary(summary: dict[str, Any], folder: Path) -> None:

@@ -256,7 +256,9 @@ class SqliteFile(BagFile):
         super().__init__(path, stack)
         mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"  # a crash leaves rows in the -wal file
         try:
-            self._db = stack.enter_context(closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)))
+            self._db = stack.enter_context(
+                closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True, check_same_thread=False))
+            )
             self.topics = {
                 i: (str(name), str(kind)) for i, name, kind in self._db.execute("SELECT id, name, type FROM topics")
             }

@@ -84,13 +84,14 @@ class EventDecoder:
         return encodings.decode(self._encoding, data, packets[:whole], self._state)
 
 
-def encode_events(events: Array, size: tuple[int, int], t_us: int, seq: int) -> bytes:
-    """A serialised PointCloud2, stamped `t_us`, of events that are in time order and span under 4 s."""
+def encode_events(events: Array, size: tuple[int, int], t_us: int, seq: int, times: int = 1) -> bytes:
+    """A serialised PointCloud2, stamped `t_us`, of events that are in time order and span under 4 s, each `times` over."""
     base_us = int(events["t"][0]) if len(events) else 0
     words = np.empty(len(events), np.int64)
     if not _pack(events, base_us, words):
         raise RecordingError("the events of one packet must be in time order and span under 4 s; send smaller packets")
-    points, (sec, us) = len(events) + CLOUD_PREAMBLE.size // 8, divmod(t_us, 1_000_000)
+    words = words.repeat(times) if times > 1 else words
+    points, (sec, us) = len(words) + CLOUD_PREAMBLE.size // 8, divmod(t_us, 1_000_000)
     header, field = (b"\0\1\0\0", sec, us * 1000, 4, b"dvs"), (1, 6, b"event", 0, 2, 8)
     head = CLOUD_HEAD.pack(*header, 1, points, *field, 0, 8, 8 * points, 8 * points)
     return b"".join((head, CLOUD_PREAMBLE.pack(CLOUD_MARK, *size, seq, base_us * 1000), words.data, b"\1"))

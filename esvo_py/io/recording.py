@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Recording:
         self._source, self._offset_us = source, 0  # of the right camera's clock over the left one's
         self._firsts = [_first_us(Queue(camera.read(0), size=camera.size)) for camera in source.cameras]
         self._rig_to_watch: Rig | None = None
+        self._verdict: Future[list[Finding]] | None = None
         if len(self._spans()) == 2:
             self._join_clocks()
         self._stack = stack.pop_all()
@@ -67,9 +69,15 @@ class Recording:
         return max((last for _, last in self._spans()), default=0)
 
     @property
+    def judging(self) -> bool:
+        """Whether `findings` would have to wait for the comparison of the cameras' clocks."""
+        return self._verdict is not None and not self._verdict.done()
+
+    @property
     def findings(self) -> list[Finding]:
         """What is wrong with the part that has been read."""
-        return list(self._source.findings.values())
+        verdict = self._verdict.result() if self._verdict else []
+        return list((self._source.findings | {finding.kind: finding for finding in verdict}).values())
 
     def rig(self) -> Rig | None:
         """The calibration in or beside the recording."""
@@ -115,12 +123,11 @@ class Recording:
                 if name:
                     self._report_faults(name, queue, heard[index], int(some["t"][0]) if len(some) else until_us)
                     heard[index] = int(some["t"][-1]) if len(some) else heard[index]
-            if meter:
+            if meter and not meter.full:
                 meter.add(LEFT, records[LEFT])
                 meter.add(RIGHT, records[RIGHT])
-                if meter.full or is_last:
-                    self._source.findings.update({finding.kind: finding for finding in meter.findings()})
-                    meter = None
+                if meter.full or is_last:  # the verdict takes long enough to stall a player
+                    self._verdict = self._stack.enter_context(ThreadPoolExecutor(1)).submit(meter.findings)
             yield Chunk(records[LEFT], records[RIGHT], records[-1], until_us)
 
     def _spans(self) -> list[tuple[int, int]]:

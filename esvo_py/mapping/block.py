@@ -27,7 +27,7 @@ STRAIGHT_PX = 5.0  # an edge is taken to move this far at constant speed, so slo
 KEYFRAME_TRAVEL, KEYFRAME_US, RUSH_TRAVEL = 0.035, (100_000, 400_000), 0.15
 YOUNG_KEYFRAMES = 6  # a window with fewer hurries, to mend the first guesses
 LEAST_SPACING_PX = 3.0
-BIRTHS_SHARE = 0.2  # of the budget, tried at a time
+BIRTHS_SHARE = 0.15  # of the budget, tried at a time
 FULL_SEARCH_EVERY = 3  # other searches stop a little beyond the nearest points
 TRUSTED_SIGMA = 0.015  # of the depth
 
@@ -107,7 +107,8 @@ class BlockMapper:
         self._travel += flow * SLICE_S * len(slices)
         flow_px = flow * self._pinhole[0]
         size = math.ceil(len(slices) / (1 + flow_px * SLICE_S * len(slices) // STRAIGHT_PX))
-        for group in (slices[start : start + size] for start in range(0, len(slices), size)):
+        stride = max(size, 2)  # in fast motion, every other slice has events enough
+        for group in (slices[start : start + size] for start in range(0, len(slices), stride)):
             middle = group[(len(group) - 1) // 2]
             ends_s = [(piece.t_us - middle.t_us) * 1e-6 for piece in group]
             at_s, span_s = (ends_s[0] - SLICE_S + ends_s[-1]) / 2, ends_s[-1] - ends_s[0] + SLICE_S

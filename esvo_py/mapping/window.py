@@ -10,7 +10,7 @@ from esvo_py.rig import Rectified
 
 KEYFRAMES = 16
 KEPT_RECENT = 3
-POINTS_IN_POSE_STEP = 1000
+POINTS_IN_POSE_STEP = 800
 FEWEST_SIGHTINGS = 30  # of a keyframe that is worth keeping
 SIGHTING_VARIANCE = 0.1**2  # what no number of events averages away, in pixels squared
 WIDEST_SCATTER_PX = 0.75  # events that scatter more than this come from more than one edge

@@ -33,6 +33,7 @@ class Parameters(Settings):
     start: float = setting(0.0, "Seconds of the recording to skip.", range=(0.0, 1e9))
     duration: float = setting(0.0, "Seconds to play; 0 plays to the end.", range=(0.0, 1e9))
     rate: float = setting(1.0, "Playing speed, as a multiple of real time.", range=(0.01, 100.0))
+    crowd: int = setting(1, "Send each event this many times, to try an overload.", range=(1, 10))
     loop: bool = setting(False, "Play the recording again and again.")
 
     def __post_init__(self) -> None:

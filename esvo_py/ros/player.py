@@ -47,9 +47,10 @@ class Player(EsvoNode):
             self._play()
             while given.loop and self.running:
                 self._play()
+        self.running = False
 
     def status(self) -> tuple[str, dict[str, Any], list[Finding]]:
-        findings = self._recording.findings
+        findings = [] if self.running and self._recording.judging else self._recording.findings
         if self._late_s:
             message = f"the player fell {self._late_s:.1f} s behind; lower the rate, or run offline with `esvo run`"
             findings = [*findings, Finding("slow_player", message)]
@@ -74,7 +75,7 @@ class Player(EsvoNode):
         began_s = due_s = tick_s = time.monotonic()
         for chunk in self._recording.chunks(given.start, given.duration or None, SLICE_US):
             packets = [
-                encode_events(events, camera.size, chunk.until_us, self._packets)
+                encode_events(events, camera.size, chunk.until_us, self._packets, given.crowd)
                 for events, camera in zip((chunk.left, chunk.right), self._rig.cameras)
             ]
             due_s += SLICE_US / 1e6 / given.rate

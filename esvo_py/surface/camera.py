@@ -10,7 +10,7 @@ from esvo_py.surface.kernels import FLAG_BITS, FLICKER, HOT
 FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took to fire
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
 HOT_HZ, HOT_CHECK_US = 60, 500_000
-PROBES = 4000
+PROBES = 2000
 SIFTED_PER_KEPT = 2
 
 # In a flood of events (a slice), flicker is only probed for now and then, until it turns out to be a good part of it.
@@ -33,31 +33,33 @@ class CameraSurface:
         self._probes = 2 * np.sort(np.random.default_rng(0).integers(width * height, size=PROBES))
         self._origin_us = self._hot_check_us = -(2**62)
         self.waiting: list[Array] = []
-        self._flickers = False
+        self._picked, self._stride, self._flickers = np.empty(0, EVENT), 1, False
         self.hot_pixels = 0
 
-    def take(self, t_us: int) -> Array:
-        """Removes the waiting events before `t_us` and returns them."""
-        pieces = []
-        while self.waiting and self.waiting[0]["t"][-1] < t_us:
-            pieces.append(self.waiting.pop(0))
-        if self.waiting and (cut := kernels.count_before(self.waiting[0], t_us)):
-            pieces.append(self.waiting[0][:cut])
-            self.waiting[0] = self.waiting[0][cut:]
-        if len(pieces) == 1:
-            return pieces[0]
-        # NumPy copies plain words many times faster than records.
-        return np.concatenate([np.empty(0, np.int64), *(piece.view(np.int64) for piece in pieces)]).view(EVENT)
+    def absorb(self, t_us: int, most: int) -> int:
+        """Brings the surface up to `t_us`, and sets aside enough events to `sample` the `most`.
 
-    def absorb(self, events: Array, t_us: int) -> int:
-        """Brings the surface up to `t_us`; returns how many events lay outside the sensor."""
+        Returns how many events lay outside the sensor.
+        """
+        pieces = []
+        while self.waiting and (cut := kernels.count_before(self.waiting[0], t_us)):
+            events = self.waiting.pop(0)
+            pieces.append(events[:cut])
+            if cut < len(events):
+                self.waiting.insert(0, events[cut:])
+        count = sum(map(len, pieces))
         if (shift := t_us - self._origin_us) > LONG_AGO_US:
             stamps = self._state[..., 0]
             stamps -= min(shift, 3 * LONG_AGO_US) << FLAG_BITS
             np.maximum(stamps, -LONG_AGO_US << FLAG_BITS, out=stamps)
             self._origin_us = t_us
-        probing = t_us % PROBE_EVERY_US < PROBE_US
-        outside = kernels.absorb(events, self._origin_us, self._state, len(events) < FLOOD or probing or self._flickers)
+        careful = count < FLOOD or self._flickers or t_us % PROBE_EVERY_US < PROBE_US
+        self._stride = count // (SIFTED_PER_KEPT * most) + 1
+        self._picked, outside, done = np.empty(-(-count // self._stride), EVENT), 0, 0
+        for events in pieces:
+            outside += kernels.absorb(events, self._origin_us, self._state, careful)
+            kernels.pick(events, done, self._stride, self._picked)
+            done += len(events)
         if t_us - self._hot_check_us >= HOT_CHECK_US:
             self.hot_pixels = kernels.mark_hot(self._state, HOT_HZ * HOT_CHECK_US // 10**6)
             self._hot_check_us = t_us
@@ -70,13 +72,12 @@ class CameraSurface:
         rank = round(PROBES * (1 - FRESH_SHARE))
         return t_us - self._origin_us - (int(np.partition(latest, rank)[rank]) >> FLAG_BITS)
 
-    def sample(self, events: Array, t_us: int, window_us: int, most: int) -> tuple[Array, Array]:
+    def sample(self, t_us: int, window_us: int, most: int) -> tuple[Array, Array]:
         """Up to `most` filtered events as a Slice holds them, and estimated counts of good, lone and flicker events."""
-        stride = len(events) // (SIFTED_PER_KEPT * most) + 1
-        kept, lone, flicker = kernels.sift(events, stride, self._origin_us, self._state, window_us)
+        kept, lone, flicker = kernels.sift(self._picked, self._origin_us, self._state, window_us)
         self._flickers = flicker > FLOOD_FLICKER * (len(kept) + lone)
-        rows = kernels.spread(events, kept, most, t_us, self._to_rectified)
-        return rows, stride * np.array([len(kept), lone, flicker])
+        rows = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
+        return rows, self._stride * np.array([len(kept), lone, flicker])
 
     def render(self, t_us: int, decay_us: float) -> Array:
         """The rectified surface as a Frame holds it."""

@@ -69,17 +69,23 @@ def mark_hot(state: Array, least: int) -> int:
 
 
 @kernel
-def sift(events: Array, stride: int, origin_us: int, state: Array, window_us: int) -> tuple[Array, int, int]:
-    """Looks at every `stride`-th event and keeps it if two neighbours of its polarity fired within the window.
+def pick(events: Array, before: int, stride: int, picked: Array) -> None:
+    """Copies every `stride`-th event of a slice, of which `before` came before these, to its place in `picked`."""
+    for k in range(-before % stride, len(events), stride):
+        picked[(before + k) // stride] = events[k]
+
+
+@kernel
+def sift(events: Array, origin_us: int, state: Array, window_us: int) -> tuple[Array, int, int]:
+    """Keeps an event if two neighbours of its polarity fired within the window before it, or since.
 
     Returns the indices kept, and how many events were lone noise and how many flicker.
     """
     height, width, _ = state.shape
-    kept = np.empty(len(events) // stride + 1, np.int64)
+    kept = np.empty(len(events) + 1, np.int64)
     n = lone = flicker = 0
-    for k in range(0, len(events), stride):
-        soon = events[min(k + AHEAD // 2 * stride, len(events) - 1)]
-        prefetch(events, k + AHEAD * stride)
+    for k in range(len(events)):
+        soon = events[min(k + AHEAD // 2, len(events) - 1)]
         for j in range(-1, 2):
             prefetch(state, 2 * ((soon.y + j) * width + soon.x))
         x, y, on = np.int64(events[k].x), np.int64(events[k].y), np.int64(events[k].p != 0)
@@ -106,8 +112,11 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
     height, width, _ = to_rectified.shape
     columns = width // TILE_PX + 1
     counts = np.zeros((height // TILE_PX + 1) * columns, np.int32)
-    for k in kept:
-        counts[events[k].y // TILE_PX * columns + events[k].x // TILE_PX] += 1
+    tiles = np.empty(len(kept), np.uint32)
+    for i in range(len(kept)):
+        event = events[np.uint64(kept[i])]
+        tiles[i] = event.y // TILE_PX * columns + event.x // TILE_PX
+        counts[tiles[i]] += 1
     quota, too_many = 0, len(kept) + 1  # a tile's; the last whole step is shared out as a fraction
     while too_many - quota > 1:
         trial = (quota + too_many) // 2
@@ -115,18 +124,18 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
     below = _capped_sum(counts, quota)
     share = quota + (most - below) / max(_capped_sum(counts, quota + 1) - below, 1)
 
-    credit = np.empty(len(counts), np.float32)
+    credit, gain = np.empty(len(counts), np.int32), np.empty(len(counts), np.int32)  # in 65536ths of an event
     for tile in range(len(counts)):
-        credit[tile] = ((tile + t_us // 1000) * 158 & 255) / 256  # staggered, so that thin tiles take turns
+        credit[tile] = (tile + t_us // 1000) * 40503 & 65535  # staggered, so that thin tiles take turns
+        gain[tile] = 65536 * min(share / max(counts[tile], 1), 1)
     chosen, n = np.empty(len(kept) + 1, np.int64), 0
-    for k in kept:
-        tile = np.uint64(events[k].y // TILE_PX * columns + events[k].x // TILE_PX)
-        due = credit[tile] + min(share / counts[tile], 1)
-        credit[tile], chosen[n] = due - (due >= 1), k
-        n += due >= 1
+    for i in range(len(kept)):
+        due = credit[tiles[i]] + gain[tiles[i]]
+        credit[tiles[i]], chosen[np.uint64(n)] = due & 65535, kept[i]
+        n += due >> 16
     rows = np.empty((min(n, most), 4), np.float32)
     for i in range(len(rows)):
-        event, soon = events[chosen[i]], events[chosen[min(i + AHEAD, n - 1)]]
+        event, soon = events[np.uint64(chosen[i])], events[np.uint64(chosen[np.uint64(min(i + AHEAD, n - 1))])]
         prefetch(to_rectified, 2 * (soon.y * width + soon.x))
         rows[i, 0], rows[i, 1] = to_rectified[event.y, event.x, 0], to_rectified[event.y, event.x, 1]
         rows[i, 2], rows[i, 3] = (event.t - t_us) * 1e-6, 2 * (event.p != 0) - 1

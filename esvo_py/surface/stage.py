@@ -13,7 +13,7 @@ from esvo_py.surface.kernels import count_before
 DECAY_US = (2_000, 300_000)
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
 FLICKER_SHARE = 0.03
-TRAIL = 1.5
+TRAIL = 1.5  # the surfaces' decay, over the time in which the freshest pixels fired
 
 
 class TimeSurfaces:
@@ -85,13 +85,12 @@ class TimeSurfaces:
         return self._done_us + SLICE_US
 
     def _slice(self, t_us: int) -> Slice:
-        events = [camera.take(t_us) for camera in self._cameras]
-        self._outside += sum(camera.absorb(some, t_us) for camera, some in zip(self._cameras, events))
+        most = self._settings.events_per_slice
+        self._outside += sum(camera.absorb(t_us, most) for camera in self._cameras)
         age_us = min(camera.fresh_age_us(t_us) for camera in self._cameras)
         self._decay_us = float(min(max(age_us, DECAY_US[0]), DECAY_US[1]))
         (left, left_counts), (right, right_counts) = (
-            camera.sample(some, t_us, int(self._decay_us), self._settings.events_per_slice)
-            for camera, some in zip(self._cameras, events)
+            camera.sample(t_us, int(self._decay_us), most) for camera in self._cameras
         )
         good, lone, flicker = counts = left_counts + right_counts
         self._good_lone_flicker += counts
