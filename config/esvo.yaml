@@ -5,7 +5,7 @@
     # The algorithm. `esvo run --config` reads these too.
     mapper: block           # makes the depth images: block, rays, dense or cooperative
     use_imu: true           # if there is one, and the calibration gives its mounting
-    events_per_slice: 2500  # most events kept per camera per 10 ms
+    events_per_slice: 4500  # most events kept per camera per 10 ms; a small sensor keeps fewer
     edge_points: 5000       # most map points in view at once
     map_points: 500000      # most points in the global cloud
 

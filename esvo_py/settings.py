@@ -21,7 +21,9 @@ class Settings:
 
     mapper: str = setting("block", "The method that makes the depth images.", choices=MAPPERS)
     use_imu: bool = setting(True, "Use the IMU when there is one and the calibration gives its mounting.")
-    events_per_slice: int = setting(2500, "Most events kept per camera per 10 ms.", range=(500, 20_000))
+    events_per_slice: int = setting(
+        4500, "Most events kept per camera per 10 ms; fewer on a small sensor.", range=(500, 20_000)
+    )
     edge_points: int = setting(5000, "Most map points in view at once.", range=(500, 20_000))
     map_points: int = setting(500_000, "Most points in the global cloud.", range=(1000, 10_000_000))
 

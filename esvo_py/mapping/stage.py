@@ -16,6 +16,7 @@ from esvo_py.poses import standing
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
+RESURVEY_US = 250_000
 POINTS_PER_IMAGE = 5000
 LEAST_DISPARITY_PX = 1.5
 
@@ -32,7 +33,7 @@ class Mapper:
         self._image_points = np.empty((0, 3), np.float32)
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
         self._T_world_odom = np.eye(4)
-        self._epoch = self._gaps = 0
+        self._epoch = self._gaps = self._resurvey_us = 0
         self._frame: Frame | None = None
         self._surveyed = self._swapped = False
 
@@ -40,8 +41,10 @@ class Mapper:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
         self._frame, self._image = None, None
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
-        if not self._surveyed and has_edges and len(frame.slices[-1].right):
+        pressing = self._poses == "tracked" or frame.t_us >= self._resurvey_us  # the tracker cannot start without it
+        if not self._surveyed and pressing and has_edges and len(frame.slices[-1].right):
             self._survey(frame)
+            self._resurvey_us = frame.t_us + RESURVEY_US
         if self._swapped or (self._poses == "tracked" and not self._surveyed):
             return None
         if self._poses == "static":

@@ -1,5 +1,6 @@
 """The first stage: two event streams in; a Slice every 10 ms and a Frame every 50 ms out."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ from esvo_py.surface.kernels import count_before
 
 DECAY_US = (2_000, 300_000)
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
+KEPT_PER_SIDE_PX = 8  # events a slice; the length of the edges in view grows with the sensor's side
 FLICKER_SHARE = 0.03
 TRAIL = 1.5  # the surfaces' decay, over the time in which the freshest pixels fired
 
@@ -21,7 +23,7 @@ class TimeSurfaces:
 
     def __init__(self, rig: Rig, settings: Settings) -> None:
         self._cameras = CameraSurface(rig, LEFT), CameraSurface(rig, RIGHT)
-        self._settings = settings
+        self._most = min(settings.events_per_slice, round(KEPT_PER_SIDE_PX * math.sqrt(math.prod(rig.left.size))))
         self._imu = np.empty(0, IMU)
         self._imu_shift_us = round(rig.imu_shift_s * 1e6)
         self._done_us: int | None = None
@@ -85,12 +87,11 @@ class TimeSurfaces:
         return self._done_us + SLICE_US
 
     def _slice(self, t_us: int) -> Slice:
-        most = self._settings.events_per_slice
-        self._outside += sum(camera.absorb(t_us, most) for camera in self._cameras)
+        self._outside += sum(camera.absorb(t_us, self._most) for camera in self._cameras)
         age_us = min(camera.fresh_age_us(t_us) for camera in self._cameras)
         self._decay_us = float(min(max(age_us, DECAY_US[0]), DECAY_US[1]))
         (left, left_counts), (right, right_counts) = (
-            camera.sample(t_us, int(self._decay_us), most) for camera in self._cameras
+            camera.sample(t_us, int(self._decay_us), self._most) for camera in self._cameras
         )
         good, lone, flicker = counts = left_counts + right_counts
         self._good_lone_flicker += counts

@@ -82,10 +82,10 @@ def test_a_hot_pixel_is_masked_even_on_an_edge():
 
 
 def test_a_burst_is_thinned_where_it_is_dense():
-    dense = events(np.arange(5)[:, None, None] * 100, np.arange(32)[:, None], np.arange(32), 1)
+    dense = events(np.arange(4)[:, None, None] * 100, np.arange(1, 20)[:, None], np.arange(1, 20), 1)
     sparse = events(5000, np.arange(100, 104)[:, None], np.arange(68, 72), 1)
-    kept = run(np.concatenate([dense, sparse]).astype(EVENT), 10_000, Settings(events_per_slice=2000))[1][0].left
-    assert 1900 < len(kept) <= 2000
+    kept = run(np.concatenate([dense, sparse]).astype(EVENT), 10_000, Settings(events_per_slice=800))[1][0].left
+    assert 750 < len(kept) <= 800
     assert (kept[:, 0] > 90).sum() == len(sparse)
 
 
