@@ -3,12 +3,12 @@
 import argparse
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from esvo_py.cli.options import add_recording_arguments, rig_for, settings_from
+from esvo_py.cli.options import add_recording_arguments, parameters_from, rig_for
 from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.evaluation.report import write_report
 from esvo_py.io import results
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
     """Plays the recording and says how it went."""
     names = "recording", "right", "calibration", "output", "poses"
     paths: dict[str, Any] = {name: str(getattr(args, name) or "") for name in names}
-    parameters = Parameters(
-        **asdict(settings_from(args)),
+    parameters = replace(
+        parameters_from(args),
         **paths,
         start=args.start,
         duration=args.duration or 0.0,

@@ -1,19 +1,14 @@
 """The arguments that `run` and `launch` share, and what follows from them."""
 
 import argparse
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
-from esvo_py.errors import CalibrationError, RecordingError, SettingsError
+from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.calibration import load_rig
-from esvo_py.io.documents import read_document
 from esvo_py.io.recording import Recording
 from esvo_py.rig import Rig
-from esvo_py.ros.parameters import Parameters
-from esvo_py.settings import MAPPERS, Settings
-
-NODES_ONLY = {"use_sim_time", *(f.name for f in fields(Parameters))} - {f.name for f in fields(Settings)}
+from esvo_py.ros.parameters import Parameters, read_parameters
+from esvo_py.settings import MAPPERS
 
 
 def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +36,15 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--duration", type=float, metavar="S", help="stop after this many seconds")
 
 
-def settings_from(args: argparse.Namespace) -> Settings:
-    """The defaults, then the file, then the flags."""
-    given = _flatten(read_document(args.config, SettingsError)) if args.config else {}
+def parameters_from(args: argparse.Namespace) -> Parameters:
+    """The defaults, then the file, then the flags. One file serves the command and the nodes."""
+    given = read_parameters(args.config) if args.config else {}
+    given.pop("use_sim_time", None)
     if args.mapper:
         given["mapper"] = args.mapper
     if args.no_imu:
         given["use_imu"] = False
-    return Settings.from_mapping(given)
+    return Parameters.from_mapping(given)
 
 
 def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) -> Rig:
@@ -61,15 +57,3 @@ def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) 
         raise CalibrationError("there is no stereo calibration in or beside the recording; give one with --calibration")
     recording.calibrate(rig)
     return rig
-
-
-def _flatten(document: dict[str, Any]) -> dict[str, Any]:
-    """A ROS parameter file has its settings under node names and `ros__parameters`, beside those of the nodes alone."""
-    flat: dict[str, Any] = {}
-    for name, value in document.items():
-        value = int(value) if isinstance(value, float) and value.is_integer() else value  # 1e6
-        found = _flatten(value) if isinstance(value, dict) else {name: value}
-        for key in found.keys() - (NODES_ONLY if name == "ros__parameters" else set()):
-            if flat.setdefault(key, found[key]) != found[key]:
-                raise SettingsError(f"{key} is both {flat[key]!r} and {found[key]!r} in the file; give it once")
-    return flat

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from esvo_py.cli.options import add_recording_arguments, rig_for, settings_from
+from esvo_py.cli.options import add_recording_arguments, parameters_from, rig_for
 from esvo_py.data import SLICE_US, Chunk, State
 from esvo_py.errors import RecordingError
 from esvo_py.evaluation.report import write_report
@@ -32,7 +32,7 @@ add_arguments = add_recording_arguments
 def run(args: argparse.Namespace) -> None:
     """Whatever ends the run, Ctrl-C included, the results so far are written whole."""
     np.empty(8 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
-    settings, folder = settings_from(args), args.output
+    settings, folder = parameters_from(args).settings, args.output
     poses = args.poses if args.poses in (None, "static") else GivenPoses.from_rows(results.read_poses(Path(args.poses)))
     with open_recording(args.recording, args.right) as recording, ExitStack() as closing:
         rig = rig_for(recording, args.calibration, mono=settings.mapper == "rays" and isinstance(poses, GivenPoses))

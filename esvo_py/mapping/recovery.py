@@ -27,8 +27,8 @@ def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:
     alike &= np.abs(np.log(fresh[:, e.RHO, None] / old[:, e.RHO])) < 0.2
     i, j = np.nonzero(alike)
     turns = np.arctan(old[j, : e.Y + 1]) - np.arctan(fresh[i, : e.Y + 1])
-    votes = np.histogram2d(turns[:, 0], turns[:, 1], BINS, [(-SEARCH, SEARCH)] * 2)[0]
-    votes = cv2.GaussianBlur(votes, (0, 0), 0.7) - cv2.GaussianBlur(votes, (0, 0), 4)
+    counts = np.histogram2d(turns[:, 0], turns[:, 1], BINS, [(-SEARCH, SEARCH)] * 2)[0]
+    votes = cv2.GaussianBlur(counts, (0, 0), 0.7) - cv2.GaussianBlur(counts, (0, 0), 4)
     peaks = np.argsort(-(votes * (votes == cv2.dilate(votes, np.ones((3, 3))))), axis=None)[:GUESSES]
     guesses = [(0, 0), *((np.column_stack(divmod(peaks, BINS)) + 0.5) * 2 * SEARCH / BINS - SEARCH)]
 

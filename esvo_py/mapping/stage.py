@@ -120,7 +120,7 @@ class Mapper:
         if result := survey(frame):
             shift, self._swapped = result
             self._surveyed = not self._swapped
-            self._block.window.misalignment[e.ROW_SHIFT] = shift if abs(shift) > MISALIGNED_PX else 0
+            self._block.window.misalignment[e.PITCH] = shift if abs(shift) > MISALIGNED_PX else 0
 
     def _follow(self, frame: Frame, motion: Motion) -> None:
         """Notes the pose. If tracking has started afresh, ties it to the old map, or else begins a new one."""

@@ -15,7 +15,7 @@ FEWEST_SIGHTINGS = 30  # of a keyframe that is worth keeping
 SIGHTING_VARIANCE = 0.1**2  # what no number of events averages away, in pixels squared
 WIDEST_SCATTER_PX = 0.75  # events that scatter more than this come from more than one edge
 GAUGE_WEIGHT = 3.0
-MISALIGNMENT_SIGMA = np.array([0.01, 0.3, 1.0, 1.0, 1.0, 3.0, 0.3, 1.0])
+MISALIGNMENT_SIGMA = np.array([0.01, 0.3, 1.0, 3.0, 1.0, 1.0, 0.3, 1.0])
 MISALIGNMENT_STEP = 0.02
 
 

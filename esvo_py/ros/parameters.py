@@ -52,6 +52,8 @@ class Parameters(Settings):
         for name, value in given.items():
             if (kinds.get(name), type(value)) in ((float, int), (tuple, list)):
                 values[name] = kinds[name](value)
+            elif (kinds.get(name), type(value)) == (int, float) and value.is_integer():  # 1e6
+                values[name] = int(value)
         return cast(Parameters, super().from_mapping(values))
 
     def to_mapping(self) -> dict[str, Any]:

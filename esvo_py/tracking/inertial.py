@@ -1,5 +1,7 @@
 """Feeds the IMU to the filter, for as long as it agrees with the cameras."""
 
+import math
+
 import numpy as np
 
 from esvo_py.data import Array, Finding
@@ -89,7 +91,8 @@ class Inertial:
             motion.loosen(f.ACCELERATION, miss[3:].max())
             motion.correct(kalman.condition(motion.P, rows)[0], motion.P)
 
-        self._protest += 0.05 * (min(motion.surprise, 3 * MOST_PROTEST) - self._protest)
+        surprise = motion.surprise / (1 + math.hypot(*reading[:3]))  # a sound IMU also surprises more in fast turns
+        self._protest += 0.05 * (min(surprise, 3 * MOST_PROTEST) - self._protest)
         biased = (np.abs(motion.x[f.GYRO_BIAS.start : f.ACCEL_BIAS.stop]) > LARGEST_BIAS).any()
         if biased or self._protest > MOST_PROTEST or self._surprises > TRIAL_SLICES // 2:
             self._set_aside("imu_disagrees", "the IMU disagreed with the cameras and was set aside; check its axes")

@@ -2,16 +2,18 @@
 
 import math
 
+from esvo_py.data import Slice
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.vision import Evidence
 
 OVER_CHANCE, SIGMAS = 1.3, 3.0
 MEMORIES = 0.6, 0.95  # from slice to slice: a quick judgement, and a patient one for faint motion
+FAINTEST_STRUCTURE = 0.07  # with less, what falls on the edges is the remains of flicker
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
 
 REST_FLOW = 0.06  # focal lengths a second; a silence after less than this is a stop
-FADE_SLICES = 12  # so is one that comes on over this many slices; any other is a blackout
+FADED_STRUCTURE = 0.25  # so is one after the edges have sunk this far into the noise; any other is a blackout
 SLACK = 1.5
 
 
@@ -22,7 +24,7 @@ class Lock:
         self._counts = [Evidence(0, 0) for _ in MEMORIES]
         self.firm = self.faint = False
 
-    def add(self, evidence: Evidence) -> None:
+    def add(self, evidence: Evidence, structure: float) -> None:
         """Counts one more slice. The lock is `firm` if this slice bears it out, and `faint` if only their sum does."""
         for k, (memory, (paired, by_chance)) in enumerate(zip(MEMORIES, self._counts)):
             share = min(MOST_COUNTED * (1 - memory) / (evidence.paired + 1), 1)
@@ -32,28 +34,27 @@ class Lock:
             )
             self._counts[k] = Evidence(paired, by_chance)
         quick, patient = (n > OVER_CHANCE * chance + SIGMAS * math.sqrt(chance + 4) for n, chance in self._counts)
-        self.firm, self.faint = quick and evidence.paired > OVER_CHANCE * evidence.by_chance + 8, quick or patient
+        self.firm = quick and evidence.paired > OVER_CHANCE * evidence.by_chance + 8
+        self.faint = (quick or patient) and structure > FAINTEST_STRUCTURE
 
 
 class Pace:
     """Edges fire in proportion to their flow, so a dwindling stream bounds the speed when it can no longer measure it."""
 
     def __init__(self) -> None:
-        self._events = self._usual_events = self._usual_flow = 0.0
-        self._fading_slices = 0
+        self._events = self._usual_events = self._usual_flow = self._usual_structure = 0.0
 
-    def add(self, evidence: Evidence, flow: float, has_edges: bool) -> None:
-        """Takes one slice's evidence, and the filter's flow."""
+    def add(self, evidence: Evidence, flow: float, piece: Slice) -> None:
+        """Takes one slice with its evidence, and the filter's flow."""
         self._events += 0.3 * (max(evidence.paired - evidence.by_chance, 0) - self._events)
-        if has_edges:
-            self._usual_events, self._usual_flow, self._fading_slices = self._events, flow, 0
-        else:
-            self._fading_slices += self._events > 0.2 * evidence.by_chance + 5
+        if piece.has_edges:
+            self._usual_events, self._usual_flow = self._events, flow
+            self._usual_structure += 0.3 * (piece.structure - self._usual_structure)
 
     @property
     def slowing(self) -> bool:
         """Whether a silence now would mean that the camera has stopped."""
-        return self._usual_flow < REST_FLOW or self._fading_slices > FADE_SLICES
+        return self._usual_flow < REST_FLOW or self._usual_structure < FADED_STRUCTURE
 
     def bound(self, motion: MotionFilter, flow: float) -> None:
         """Holds the filter's speed to what the events allow, or a camera that brakes would seem to go on, or reverse."""

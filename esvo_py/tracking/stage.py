@@ -27,7 +27,7 @@ WIDESPREAD = 0.6  # of the image; unexplained events in less of it are a passer-
 
 # What the filter cannot see, because it takes the map as right.
 DRIFT = 0.003  # of the way moved and turned
-DISPARITY_ERROR_PX = 0.05  # shared by all points, so it is an error of scale
+DISPARITY_ERROR_PX = 0.07  # shared by all points, so it is an error of scale
 MAP_CREEP = 0.002  # m/s and rad/s
 
 
@@ -96,7 +96,7 @@ class Tracker:
         trial.x[f.TWIST] = self._filter.x[f.TWIST]
         for piece in self._slices:
             if offer.t_us < piece.t_us < offer.t_us + KEPT_SLICES * SLICE_US:
-                lock.add(vision.follow(trial, piece))
+                lock.add(vision.follow(trial, piece), piece.structure)
         if lock.firm:
             self._filter, self._last_good, self._lock, self._vision = trial, copy(trial), lock, vision
             self._state, self._epoch, self._T_world_odom = State.TRACKING, offer.t_us, offer.T_world_odom
@@ -105,14 +105,14 @@ class Tracker:
 
     def _track(self, piece: Slice, vision: Vision) -> None:
         evidence = vision.follow(self._filter, piece)
-        self._lock.add(evidence)
+        self._lock.add(evidence, piece.structure)
         self._inertial.update(self._filter, piece.imu, seeing=self._lock.firm)
-        self._pace.add(evidence, flow := vision.flow(self._filter), piece.has_edges)
+        self._pace.add(evidence, flow := vision.flow(self._filter), piece)
         if self._inertial.in_use:
             self._up = -self._T_world_odom[:3, :3] @ self._filter.x[f.GRAVITY]
         elif not piece.has_edges:
             self._pace.bound(self._filter, flow)
-        if self._lock.faint if self._pace.slowing else self._lock.firm:
+        if self._lock.firm or (self._lock.faint and self._pace.slowing):
             self._last_good = copy(self._filter)
         elif self._filter.t_us - self._last_good.t_us > PATIENCE_US // (2 if piece.has_edges else 1):
             self._give_up(piece.t_us)
@@ -130,7 +130,7 @@ class Tracker:
     def _hold(self, piece: Slice, vision: Vision) -> None:
         """The pose stays exactly as it is until the map's edges fire again."""
         self._filter.rest(piece.t_us - SLICE_US // 2)
-        self._lock.add(vision.watch(self._filter, piece))
+        self._lock.add(vision.watch(self._filter, piece), piece.structure)
         if self._lock.faint:
             self._state, self._last_good = State.TRACKING, copy(self._filter)
         elif self._inertial.turning(self._filter, piece.imu) or self._everything_moves():
@@ -165,8 +165,9 @@ class Tracker:
 
         speed, rate = math.hypot(*twist[:3].tolist()), math.hypot(*twist[3:].tolist())
         self._moved_m, self._turned = self._moved_m + speed * SLICE_US * 1e-6, self._turned + rate * SLICE_US * 1e-6
-        disparity_px = self._vision.typical_rho * self._rectified.focal_times_baseline if self._vision else 1
-        creep = math.hypot(speed * DISPARITY_ERROR_PX / disparity_px, MAP_CREEP), math.hypot(DRIFT * rate, MAP_CREEP)
+        depth_m = 1 / self._vision.typical_rho if self._vision else 1
+        scale_error = DISPARITY_ERROR_PX * depth_m / self._rectified.focal_times_baseline
+        creep = math.hypot(scale_error * speed, DRIFT * rate * depth_m, MAP_CREEP), math.hypot(DRIFT * rate, MAP_CREEP)
         covariance.flat[::13] += np.square([DRIFT * self._moved_m, DRIFT * self._turned, *creep]).repeat(3)
         covariances = covariance[f.POSE, f.POSE], covariance[f.TWIST, f.TWIST]
         return Motion(t_us, self._state, T_odom_left, self._T_world_odom, twist, *covariances, self._epoch)

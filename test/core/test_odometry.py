@@ -149,6 +149,30 @@ def test_goes_on_from_the_last_pose_in_an_unknown_place():
     assert largest_step_m(run) < 0.1
 
 
+def test_a_knock_that_reverses_the_motion_is_survived():
+    simulation, chunks = recording()
+
+    def backwards(events):
+        mirrored = events[::-1].copy()
+        mirrored["t"], mirrored["p"] = 2 * (START_US + 3_000_000) - 1 - mirrored["t"], 1 - mirrored["p"]
+        return mirrored
+
+    back = [
+        Chunk(backwards(c.left), backwards(c.right), c.imu[:0], START_US + 3_100_000 + 100_000 * k)
+        for k, c in enumerate(chunks[29:19:-1])
+    ]
+    run = play(simulation, chunks[:30] + back, NO_IMU)
+    assert run.share(State.TRACKING, 3) > 0.8
+    assert np.linalg.norm((inverse(run.between(2)[0].T_world_left) @ run.motions[-1].T_world_left)[:3, 3]) < 0.03
+
+
+def test_a_passer_by_does_not_move_a_resting_camera():
+    simulation, chunks = recording(seconds=3.5, stops=((2, 5),))
+    _, passing = recording(seconds=3.5, speed=0.0, mover_share=0.2)
+    run = play(simulation, chunks[:23] + passing[23:], NO_IMU)
+    assert np.linalg.norm((inverse(run.between(2.2)[0].T_world_left) @ run.motions[-1].T_world_left)[:3, 3]) < 0.01
+
+
 def test_a_large_moving_object_does_not_drag_the_pose():
     scene = {"rig": DAVIS346, "frames_per_s": 200}
     assert play(*recording(**scene, mover_share=0.2)).ate_cm() < 2 * play(*recording(**scene)).ate_cm()

@@ -9,7 +9,7 @@ import event_files as files
 import numpy as np
 import pytest
 
-from esvo_py.cli.options import add_recording_arguments, rig_for, settings_from
+from esvo_py.cli.options import add_recording_arguments, parameters_from, rig_for
 from esvo_py.errors import CalibrationError, RecordingError, SettingsError
 from esvo_py.geometry import rotation, transform
 from esvo_py.io.calibration import load_rig, write_kalibr
@@ -126,7 +126,8 @@ def settings(folder, text, *flags):
     (folder / "config.yaml").write_bytes(text.encode())
     parser = argparse.ArgumentParser()
     add_recording_arguments(parser)
-    return settings_from(parser.parse_args(["in", "--output", "out", "--config", str(folder / "config.yaml"), *flags]))
+    words = ["in", "--output", "out", "--config", str(folder / "config.yaml"), *flags]
+    return parameters_from(parser.parse_args(words)).settings
 
 
 def test_settings_flat_or_as_ros_parameters(tmp_path):
