@@ -141,7 +141,7 @@ def _contrast(picture: Array) -> Array:
     """Without what neighbouring rows share (flicker) or what lasts (hot pixels), and evened out."""
     picture = picture - cv2.blur(picture, (1, 9))
     picture -= cv2.blur(picture, (101, 1))
-    power = cv2.sqrBoxFilter(picture, -1, (101, 9))
+    power: Array = cv2.sqrBoxFilter(picture, -1, (101, 9))
     power += 0.1
     picture /= np.sqrt(power, out=power)
     return picture

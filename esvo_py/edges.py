@@ -141,7 +141,7 @@ def observe(
     pinhole: Array,
     sums: Array,
 ) -> None:
-    """Adds to each edge's sums the events that it could have made. An edge moving towards its dark side makes ON events.
+    """Adds to each edge's sums the events that it could have made: ON ones if it moves towards its dark side.
 
     `span` is the moment of `seen` on the events' scale of time, and how long a stretch about it to use. `gate` is the
     furthest an event may lie from the edge, and the flow in pixels a second under which its sign is not trusted.

@@ -35,4 +35,4 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 # In a kernel, `prefetch(array, flat_index)` starts to load an element into the cache. Any index is safe.
-prefetch: Callable[[Any, Any], None] = intrinsic(_prefetch)
+prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))

@@ -85,7 +85,7 @@ class EventDecoder:
 
 
 def encode_events(events: Array, size: tuple[int, int], t_us: int, seq: int, times: int = 1) -> bytes:
-    """A serialised PointCloud2, stamped `t_us`, of events that are in time order and span under 4 s, each `times` over."""
+    """A serialised PointCloud2, stamped `t_us`, of events in time order that span under 4 s, each `times` over."""
     base_us = int(events["t"][0]) if len(events) else 0
     words = np.empty(len(events), np.int64)
     if not _pack(events, base_us, words):

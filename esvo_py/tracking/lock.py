@@ -39,7 +39,7 @@ class Lock:
 
 
 class Pace:
-    """Edges fire in proportion to their flow, so a dwindling stream bounds the speed when it can no longer measure it."""
+    """Edges fire in proportion to their flow, so a dwindling stream bounds a speed that it no longer measures."""
 
     def __init__(self) -> None:
         self._events = self._usual_events = self._usual_flow = self._usual_structure = 0.0
@@ -57,7 +57,7 @@ class Pace:
         return self._usual_flow < REST_FLOW or self._usual_structure < FADED_STRUCTURE
 
     def bound(self, motion: MotionFilter, flow: float) -> None:
-        """Holds the filter's speed to what the events allow, or a camera that brakes would seem to go on, or reverse."""
+        """Holds the filter's speed to what the events allow, or a braking camera would seem to go on, or reverse."""
         most = SLACK * self._usual_flow * (self._events + 1) / (self._usual_events + 1)
         if flow > most:
             motion.x[f.TWIST] *= most / flow

@@ -116,7 +116,7 @@ def tabulate(
 
 @kernel
 def align(table: Array, prior: Array) -> tuple[Array, Array, float]:
-    """An iterated Kalman update, each edge weighted as if its error followed Student's t: step, covariance, surprise."""
+    """An iterated Kalman update with Student-t weights. Returns the step, the covariance and the surprise."""
     step, weights = np.zeros(kalman.SIZE), np.empty(table.shape[1])
     for _ in range(ITERATIONS):
         errors = table[DISTANCE].copy()
