@@ -59,12 +59,12 @@ class Slice:
     left: Array  # (n, 4) float32 in time order: u, v, seconds after t_us (negative), polarity -1 or 1
     right: Array
     imu: Array  # the IMU samples that have arrived since the last slice, on the cameras' clock
-    structure: float  # the share of events that have neighbours: about 0.05 for pure noise, 0.8 for clean edges
+    structure: float  # how far events cluster: about 0 for pure noise, 0.8 for clean edges
 
     @property
     def has_edges(self) -> bool:
         """Whether something is moving, as opposed to silence or noise."""
-        return self.structure > 0.1 and len(self.left) + len(self.right) > 20
+        return self.structure > 0.06 and len(self.left) + len(self.right) > 20
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from esvo_py.mapping.points import USUAL_LAG_PX, new_points
 from esvo_py.rig import Rectified
 
 FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
-CLEAN = 0.6  # with less structure in the events, recent pixels are too often noise
+CLEAN = 0.55  # with less structure in the events, recent pixels are too often noise
 CELL_PX = 4
 TENSOR_HALF_PX = 3
 LEAST_COHERENCE = 0.3

@@ -70,7 +70,8 @@ class BlockMapper:
         self._sums[:], self._since_keyframe, self._travel = 0, [], 0.0
         fresh = self.provisional_edges(frame, twist)
         for T_guess in (T_world_rect, self._T_world_rect):
-            T_guess_rect = relocate(self.trusted_edges(T_guess), fresh, self._pinhole)
+            slots, edges = points.view(self._points, inverse(T_guess), self._pinhole)
+            T_guess_rect = relocate(edges[self._points["confirmed"][slots] > 1], fresh, self._pinhole)
             if T_guess_rect is not None:
                 self._look_from(T_guess @ T_guess_rect)
                 return self._T_world_rect @ inverse(T_world_rect)

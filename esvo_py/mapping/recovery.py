@@ -12,7 +12,7 @@ SEARCH = 0.4  # how far the image may have shifted, in focal lengths
 BINS, GUESSES = 40, 4
 MOST_FRESH, MOST_OLD = 400, 2000
 GATES_PX = (12, 9, 7, 5, 4, 3, 3, 2, 2, 1.5, 1.5, 1.0)
-LEAST_SHARE = 0.35  # of the fresh edges, that must land on old ones
+LEAST_SHARE = 0.3  # of the fresh edges, that must land on old ones
 
 
 def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:

@@ -9,7 +9,7 @@ from esvo_py.surface.kernels import FLAG_BITS, FLICKER, HOT
 
 FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took to fire
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
-HOT_HZ, HOT_CHECK_US = 60, 500_000
+HOT_HZ, HOT_CHECK_US = 60, 250_000
 PROBES = 2000
 SIFTED_PER_KEPT = 2
 

@@ -8,12 +8,13 @@ import numpy as np
 from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, SLICE_US, Array, Finding, Frame, Slice
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
-from esvo_py.surface.camera import CameraSurface
+from esvo_py.surface.camera import FRESH_SHARE, CameraSurface
 from esvo_py.surface.kernels import count_before
 
 DECAY_US = (2_000, 300_000)
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
 KEPT_PER_SIDE_PX = 8  # events a slice; the length of the edges in view grows with the sensor's side
+SAME_POLARITY = 0.55  # of two noise events
 FLICKER_SHARE = 0.03
 TRAIL = 1.5  # the surfaces' decay, over the time in which the freshest pixels fired
 
@@ -99,7 +100,13 @@ class TimeSurfaces:
         self._flickering_slices += calm and flicker > FLICKER_SHARE * (good + lone) + 20
         due = self._imu["t"].searchsorted(t_us)
         imu, self._imu = self._imu[:due], self._imu[due:]
-        return Slice(t_us, left, right, imu, float(good / max(good + lone, 1)))
+        return Slice(t_us, left, right, imu, self._structure(good / max(good + lone, 1)))
+
+    def _structure(self, supported: float) -> float:
+        """The share of events with neighbours, beyond the share that noise of this rate would have."""
+        fired = SAME_POLARITY * FRESH_SHARE * (1 + SLICE_US / 2 / self._decay_us)  # a neighbour, within the window
+        by_chance = 1 - (1 - fired) ** 8 - 8 * fired * (1 - fired) ** 7
+        return float((supported - by_chance) / (1 - by_chance))
 
     def _frame(self, t_us: int) -> Frame:
         decay_us = TRAIL * self._decay_us

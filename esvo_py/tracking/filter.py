@@ -25,7 +25,7 @@ JERK_MEMORY_S = 0.2
 JERK_MARGIN = 2.0  # over the corrections seen
 STARTLING = 5.0  # a surprise beyond this raises the jerk at once
 BRAKING_S = 0.4
-REST_SIGMA = 0.02  # m/s and rad/s
+REST_SIGMA = 0.04  # m/s and rad/s
 
 
 class MotionFilter:

@@ -15,7 +15,7 @@ G = 9.81
 TRIAL_SLICES, LONGEST_TRIAL_SLICES = 50, 3000
 GATE = 40.0  # on the squared normalised innovation of six values
 SPIKE = np.repeat([1.0, 10.0], 3)
-MOST_PROTEST = 4.0  # the cameras' mean surprise; it is about 1 with a sound IMU
+MOST_PROTEST = 6.0  # the cameras' mean surprise; it is about 1 with a sound IMU
 LARGEST_BIAS = np.repeat([0.15, 1.5], 3)
 FLIPS = np.array([(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)])  # drivers differ in the signs of the axes
 CALM = 0.03  # rad/s
@@ -37,7 +37,7 @@ class Inertial:
         self._noise, self._recent = 100 * LEAST_NOISE, np.full((2, 6), np.nan)
         self._trial: list[Array] = []
         self._trial_slices, self._surprises, self._protest, self._last_us = TRIAL_SLICES, 0, 0.0, 0
-        self.in_use = False
+        self.in_use, self._failed_trials = False, 0
         self.finding: Finding | None = None
 
     def up(self, samples: Array) -> Array | None:
@@ -108,12 +108,14 @@ class Inertial:
         turned, miss = (np.median(np.linalg.norm(v, axis=1)) for v in (seen, gyro - seen))
         force = np.median(np.linalg.norm(accel, axis=1))
         flipped = np.linalg.norm(FLIPS * gyro.mean(0) - seen.mean(0), axis=1)
+        contradicted = miss > 0.06 + 0.2 * turned or flipped[0] > CALM + 2 * flipped.min()
+        self._failed_trials = self._failed_trials + 1 if contradicted else 0
         if abs(force - G) > 0.3 * G:
             self._set_aside("imu_units", f"the IMU was set aside: it reads {force:.3g} for gravity; it must give m/s²")
-        elif miss > 0.06 + 0.2 * turned or flipped[0] > CALM + 2 * flipped.min():
+        elif self._failed_trials > 1:  # once may be the fault of a young map
             cause = "it must give rad/s" if miss > 10 * turned else "check its axes against the calibration"
             self._set_aside("imu_disagrees", f"the IMU was set aside: it does not turn as the cameras do; {cause}")
-        elif flipped.argmin() == 0 or turned < CALM:
+        elif not contradicted and (flipped.argmin() == 0 or turned < CALM):
             self.in_use, self._surprises, self._protest = True, 0, 0.0
             motion.forget(f.IMU_ERRORS)
             motion.x[f.GRAVITY] = -motion.R @ accel.mean(0)

@@ -8,20 +8,21 @@ from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.vision import Evidence
 
 OVER_CHANCE, SIGMAS = 1.3, 3.0
+WAKING_OVER_CHANCE = 2.2  # a passer-by's edges sweep over the map's, which is luckier than noise
 MEMORIES = 0.6, 0.95  # from slice to slice: a quick judgement, and a patient one for faint motion
-FAINTEST_STRUCTURE = 0.07  # with less, what falls on the edges is the remains of flicker
+FAINTEST_STRUCTURE = 0.03  # with less, what falls on the edges is the remains of flicker
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
 
 REST_FLOW = 0.06  # focal lengths a second; a silence after less than this is a stop
-FADED_STRUCTURE = 0.25  # so is one after the edges have sunk this far into the noise; any other is a blackout
+FADED_STRUCTURE = 0.22  # so is one after the edges have sunk this far into the noise; any other is a blackout
 SLACK = 1.5
 
 
 class Lock:
     """Whether more events have lately fallen on the map's edges than chance explains."""
 
-    def __init__(self) -> None:
-        self._counts = [Evidence(0, 0) for _ in MEMORIES]
+    def __init__(self, over_chance: float = OVER_CHANCE) -> None:
+        self.over_chance, self._counts = over_chance, [Evidence(0, 0) for _ in MEMORIES]
         self.firm = self.faint = False
 
     def add(self, evidence: Evidence, structure: float) -> None:
@@ -33,8 +34,8 @@ class Lock:
                 memory * by_chance + share * evidence.by_chance,
             )
             self._counts[k] = Evidence(paired, by_chance)
-        quick, patient = (n > OVER_CHANCE * chance + SIGMAS * math.sqrt(chance + 4) for n, chance in self._counts)
-        self.firm = quick and evidence.paired > OVER_CHANCE * evidence.by_chance + 8
+        quick, patient = (n > self.over_chance * chance + SIGMAS * math.sqrt(chance + 4) for n, chance in self._counts)
+        self.firm = quick and evidence.paired > self.over_chance * evidence.by_chance + 8
         self.faint = (quick or patient) and structure > FAINTEST_STRUCTURE
 
 

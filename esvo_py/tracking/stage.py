@@ -14,21 +14,22 @@ from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial
-from esvo_py.tracking.lock import Lock, Pace
+from esvo_py.tracking.lock import OVER_CHANCE, WAKING_OVER_CHANCE, Lock, Pace
 from esvo_py.tracking.vision import Vision
 
 UP = np.array([0.0, 0, 1])
 FEWEST_EDGES = 30
 KEPT_SLICES, TRIAL_SLICES = 30, 3
 START_PX, START_TRAIL_PX = 0.1, 4.0  # at a cold start: doubt of the position, and of the way moved in one decay
-PATIENCE_US = 60_000  # without a lock, before tracking ends; half as long if there are edges that do not fit
+WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
+PATIENCE_US = 75_000  # without a lock, before tracking ends; a third as long at a stop or amid unknown edges
 DEAD_RECKONING_US = 3_000_000
 WIDESPREAD = 0.6  # of the image; unexplained events in less of it are a passer-by, not the camera's own motion
 
 # What the filter cannot see, because it takes the map as right.
 DRIFT = 0.003  # of the way moved and turned
 DISPARITY_ERROR_PX = 0.07  # shared by all points, so it is an error of scale
-MAP_CREEP = 0.002  # m/s and rad/s
+MAP_CREEP = 0.003  # m/s and rad/s
 
 
 class Tracker:
@@ -114,12 +115,14 @@ class Tracker:
             self._pace.bound(self._filter, flow)
         if self._lock.firm or (self._lock.faint and self._pace.slowing):
             self._last_good = copy(self._filter)
-        elif self._filter.t_us - self._last_good.t_us > PATIENCE_US // (2 if piece.has_edges else 1):
+        elif self._filter.t_us - self._last_good.t_us > PATIENCE_US // (
+            3 if piece.has_edges or self._pace.slowing else 1
+        ):
             self._give_up(piece.t_us)
 
     def _give_up(self, t_us: int) -> None:
         """Goes back to the last state that the events bore out, and from there rests or coasts."""
-        self._filter, self._offer, self._lock = copy(self._last_good), None, Lock()
+        self._filter, self._offer, self._lock = copy(self._last_good), None, Lock(WAKING_OVER_CHANCE)
         self._state = State.HOLDING if self._pace.slowing else State.LOST
         if self._state == State.HOLDING:
             self._filter.rest(t_us)
@@ -132,7 +135,9 @@ class Tracker:
         self._filter.rest(piece.t_us - SLICE_US // 2)
         self._lock.add(vision.watch(self._filter, piece), piece.structure)
         if self._lock.faint:
+            self._filter.loosen(f.POSE, WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / vision.typical_rho, 1], 3))
             self._state, self._last_good = State.TRACKING, copy(self._filter)
+            self._lock.over_chance = OVER_CHANCE
         elif self._inertial.turning(self._filter, piece.imu) or self._everything_moves():
             self._state, self._last_good = State.LOST, copy(self._filter)
 

@@ -24,6 +24,13 @@ NO_IMU = Settings(use_imu=False)
 with_and_without_imu = pytest.mark.parametrize("settings", [Settings(), NO_IMU], ids=["imu", "no imu"])
 
 
+def later(chunk, seconds):
+    streams = chunk.left.copy(), chunk.right.copy(), chunk.imu.copy()
+    for stream in streams:
+        stream["t"] += round(seconds * 10**6)
+    return Chunk(*streams, chunk.until_us + round(seconds * 10**6))
+
+
 def largest_step_m(run):
     positions = np.array([motion.T_odom_left[:3, 3] for motion in run.between()])
     return np.linalg.norm(np.diff(positions, axis=0), axis=1).max()
@@ -106,21 +113,15 @@ def test_starts_at_driving_speed_with_a_wide_baseline():
 
 @with_and_without_imu
 def test_starts_from_rest_and_holds_for_a_minute_amid_noise_and_flicker(settings):
-    pixels = Pixels(noise_hz=2, hot_pixels=40, flicker=0.14)
+    pixels = Pixels(noise_hz=2, hot_pixels=40, flicker=0.3)
     simulation, chunks = recording(seconds=6, frames_per_s=400, pixels=pixels, stops=((-1, 0.5), (3, 4.5)))
-
-    def later(chunk, seconds):
-        streams = chunk.left.copy(), chunk.right.copy(), chunk.imu.copy()
-        for stream in streams:
-            stream["t"] += seconds * 10**6
-        return Chunk(*streams, chunk.until_us + seconds * 10**6)
 
     rest = (later(chunk, seconds) for seconds in range(1, 60) for chunk in chunks[33:43])
     run = play(simulation, [*chunks[:43], *rest, *(later(chunk, 59) for chunk in chunks[43:])], settings)
     assert run.share(State.WAITING, 0, 0.5) == 1
     assert run.share(State.LOST) == 0
     assert run.share(State.HOLDING, 3.5, 63) > 0.95
-    assert "flicker" in run.findings
+    assert run.findings == {"flicker", "hot_pixels"}
     first, *held = run.between(3, 63.5)
     moves = [inverse(first.T_world_left) @ motion.T_world_left for motion in held]
     assert max(np.linalg.norm(T[:3, 3]) for T in moves) < 0.01
@@ -134,7 +135,7 @@ def test_starts_from_rest_and_holds_for_a_minute_amid_noise_and_flicker(settings
 @with_and_without_imu
 def test_finds_its_old_map_after_a_blackout(settings):
     run = play(*recording(blackouts=((2, 2.7),)), settings)
-    assert run.share(State.LOST, 2.15, 2.7) == 1
+    assert run.share(State.LOST, 2.2, 2.7) == 1
     assert run.share(State.TRACKING, 3) == 1
     assert "not_recovered" not in run.findings
     assert largest_step_m(run) < 0.05
@@ -142,9 +143,9 @@ def test_finds_its_old_map_after_a_blackout(settings):
 
 
 def test_goes_on_from_the_last_pose_in_an_unknown_place():
-    simulation, chunks = recording()
+    simulation, chunks = recording(blackouts=((2, 2.7),))
     _, elsewhere = recording(scene=desk)
-    run = play(simulation, chunks[:20] + elsewhere[20:], NO_IMU)
+    run = play(simulation, chunks[:27] + elsewhere[27:], NO_IMU)
     assert "not_recovered" in run.findings
     assert largest_step_m(run) < 0.1
 
@@ -164,6 +165,14 @@ def test_a_knock_that_reverses_the_motion_is_survived():
     run = play(simulation, chunks[:30] + back, NO_IMU)
     assert run.share(State.TRACKING, 3) > 0.8
     assert np.linalg.norm((inverse(run.between(2)[0].T_world_left) @ run.motions[-1].T_world_left)[:3, 3]) < 0.03
+
+
+def test_holds_amid_millions_of_noise_events_a_second():
+    simulation, chunks = recording(seconds=3.5, stops=((2, 5),))
+    _, storm = recording(seconds=1.2, speed=0.0, pixels=Pixels(noise_hz=30))
+    noisy = [replace(later(chunk, 2.3), imu=chunk.imu[:0]) for chunk in storm]
+    run = play(simulation, chunks[:23] + noisy, NO_IMU)
+    assert run.share(State.HOLDING, 2.3) > 0.95
 
 
 def test_a_passer_by_does_not_move_a_resting_camera():

@@ -79,7 +79,7 @@ def test_dense_covers_the_view_and_marks_what_it_filled():
     assert known[seen].mean() > 0.8
     assert np.mean(errors < 1) > 0.8
     assert 0.1 < measured.mean() < 0.7
-    assert np.mean(errors[measured] < 1) > np.mean(errors[~measured] < 1)
+    assert np.median(errors[measured]) < np.median(errors[~measured])
     assert not image.confidence[~known].any()
     assert image.confidence.max() <= 1
 
