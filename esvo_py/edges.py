@@ -29,10 +29,10 @@ SUM_COLUMNS = 9
 
 MISALIGNMENT_TERMS = 8
 COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
-HALF_LENGTH_PX = 2.5
+HALF_LENGTH_PX = 2.5  # of an edge
 EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
 CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8
-DECOY_PX = 3
+DECOY_PX = 3  # beyond the gate
 LONGEST_SWEEP_PX = 40.0
 
 

@@ -37,7 +37,7 @@ def linearise(
     right side.
     """
     focal, n = pinhole[0], 0
-    miss = (point.matched_rho - point.rho) * (point.confirmed < 3)
+    miss = (point.matched_rho - point.rho) * (point.confirmed < 3)  # later the first match only damps the step
     prior = point.matched_weight / (1 + point.matched_weight * miss * miss / DEGREES_OF_FREEDOM)
     h00, h10, h11, h20, h21, h22 = SHIFT_WEIGHT * focal * focal, 0.0, prior, 0.0, 0.0, LAG_WEIGHT
     b0, b1, b2 = 0.0, prior * miss, LAG_WEIGHT * (USUAL_LAG_PX - point.lag)

@@ -9,7 +9,7 @@ from esvo_py.jit import kernel
 
 # Columns of `match`'s result.
 DISPARITY, SCORE, MARGIN = range(3)
-NO_MATCH, HOPELESS = -1.0, 0.25
+NO_MATCH, HOPELESS = -1.0, 0.25  # scores
 
 
 def widest_disparity(width: int) -> int:

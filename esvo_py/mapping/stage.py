@@ -1,6 +1,7 @@
 """The second stage: frames and poses in; the tracker's map, depth images and clouds out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,17 +35,15 @@ class Mapper:
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
         self._T_world_odom = np.eye(4)
         self._epoch = self._gaps = self._resurvey_us = 0
-        self._frame: Frame | None = None
-        self._surveyed = self._swapped = False
+        self._posed_us: int | None = None  # the last frame's time, if its pose is known
+        self._surveyed = self._swapped = self._fresh = False
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
-        self._frame, self._image = None, None
+        self._posed_us, self._fresh = None, False
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
-        pressing = self._poses == "tracked" or frame.t_us >= self._resurvey_us  # the tracker cannot start without it
-        if not self._surveyed and pressing and has_edges and len(frame.slices[-1].right):
+        if not self._surveyed and has_edges and len(frame.slices[-1].right):
             self._survey(frame)
-            self._resurvey_us = frame.t_us + RESURVEY_US
         if self._swapped or (self._poses == "tracked" and not self._surveyed):
             return None
         if self._poses == "static":
@@ -57,28 +56,21 @@ class Mapper:
             if has_edges and self._poses == "tracked":
                 return self._edge_map(frame, self._block.provisional_edges(frame, np.zeros(6)), True)
             return None
-        self._frame = frame
+        self._posed_us = frame.t_us
         if last.state == State.HOLDING:
+            self._fresh = True  # nothing has moved, so the last image still holds
             return None
-
-        motions = [motion for motion in motions if motion.state == State.TRACKING and motion.epoch == last.epoch]
-        if self._method is None or self._poses == "tracked":
-            correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
-            self._T_world_odom = rigid(correction @ self._T_world_odom)
-        if self._method:
-            self._image = self._method.step(
-                realigned(frame, self.misalignment_px), {motion.t_us: self._pose(motion) for motion in motions}
-            )
-            if self._image and self._poses != "tracked":
-                self._keep_points(self._image)
+        self._map(frame, [m for m in motions if m.state == State.TRACKING and m.epoch == last.epoch])
         return self._edge_map(frame, self._block.edges, False) if self._poses == "tracked" else None
 
     def depth(self) -> DepthImage | None:
         """The depth at the last frame, or None if its pose is unknown or the method made no image of it."""
-        if self._method or self._frame is None:
-            return self._image
+        if self._posed_us is None:
+            return None
+        if self._method:
+            return replace(self._image, t_us=self._posed_us) if self._image and self._fresh else None
         edges = self._block.trusted_edges(self._T_world_odom @ self._T_odom_rect)
-        return DepthImage(self._frame.t_us, draw_edges(edges, self._rectified.pinhole))
+        return DepthImage(self._posed_us, draw_edges(edges, self._rectified.pinhole))
 
     def local_points(self) -> Array:
         """The points that are still being refined: (n, 3) float32, in the world."""
@@ -100,27 +92,38 @@ class Mapper:
             return [Finding("swapped", "left and right are swapped: exchange the two event streams, or their topics")]
         found = []
         if self._gaps:
-            message = f"the old map was not found again after {self._gaps} loss(es) of tracking; the path goes on from"
-            found.append(
-                Finding("not_recovered", f"{message} the predicted pose, so it may be off by the way moved blind")
-            )
+            what = f"the old map was not found again after {self._gaps} loss(es) of tracking"
+            found.append(Finding("not_recovered", f"{what}; the path may be off by the way moved blind"))
         if abs(self.misalignment_px) > MISALIGNED_PX:
             message = f"the right image lies {self.misalignment_px:+.1f} px off the left one's rows; calibrate again"
             found.append(Finding("misaligned", message))
         if len(self._block.edges):
             disparity = np.median(self._block.edges[:, e.RHO]) * self._rectified.focal_times_baseline
             if disparity < LEAST_DISPARITY_PX:
-                message = (
-                    f"the median disparity is {disparity:.1f} px, so depth and scale are unsure; widen the baseline"
-                )
-                found.append(Finding("short_baseline", message))
+                what = f"the median disparity is {disparity:.1f} px, so depth and scale are unsure"
+                found.append(Finding("short_baseline", f"{what}; widen the baseline"))
         return found
 
+    def _map(self, frame: Frame, motions: list[Motion]) -> None:
+        """The tracker needs the block mapper, whichever method makes the depth images."""
+        if self._method is None or self._poses == "tracked":
+            correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
+            self._T_world_odom = rigid(correction @ self._T_world_odom)
+        if self._method:
+            poses = {motion.t_us: self._pose(motion) for motion in motions}
+            if image := self._method.step(realigned(frame, self.misalignment_px), poses):
+                self._image, self._fresh = image, True
+                if self._poses != "tracked":
+                    self._keep_points(image)
+
     def _survey(self, frame: Frame) -> None:
+        if self._poses != "tracked" and frame.t_us < self._resurvey_us:  # only the tracker waits for the answer
+            return
+        self._resurvey_us = frame.t_us + RESURVEY_US
         if result := survey(frame):
             shift, self._swapped = result
             self._surveyed = not self._swapped
-            self._block.window.misalignment[e.PITCH] = shift if abs(shift) > MISALIGNED_PX else 0
+            self._block.window.misalignment[e.PITCH] = shift if abs(shift) > 1 else 0  # less is found by refining
 
     def _follow(self, frame: Frame, motion: Motion) -> None:
         """Notes the pose. If tracking has started afresh, ties it to the old map, or else begins a new one."""
@@ -141,9 +144,8 @@ class Mapper:
             self._cloud.add(self._image_points)
         v, u = np.nonzero(image.depth > 0 if image.confidence is None else image.confidence > 0)
         v, u = (index[:: len(index) // POINTS_PER_IMAGE + 1] for index in (v, u))
-        in_camera = (
-            np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(self._rectified.K).T * image.depth[v, u, None]
-        )
+        rays = np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(self._rectified.K).T
+        in_camera = rays * image.depth[v, u, None]
         self._image_points = apply(self._T_world_odom @ self._T_odom_rect, in_camera).astype(np.float32)
 
     def _pose(self, motion: Motion) -> tuple[Array, Array]:

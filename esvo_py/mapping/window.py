@@ -14,9 +14,10 @@ POINTS_IN_POSE_STEP = 800
 FEWEST_SIGHTINGS = 30  # of a keyframe that is worth keeping
 SIGHTING_VARIANCE = 0.1**2  # what no number of events averages away, in pixels squared
 WIDEST_SCATTER_PX = 0.75  # events that scatter more than this come from more than one edge
-GAUGE_WEIGHT = 3.0
+GAUGE_WEIGHT = 3.0  # per pixel squared
+# Priors in the order of `edges.misalignment_basis`. A shift of cx alone looks too much like scale to be left free.
 MISALIGNMENT_SIGMA = np.array([0.01, 0.3, 1.0, 3.0, 1.0, 1.0, 0.3, 1.0])
-MISALIGNMENT_STEP = 0.02
+MISALIGNMENT_STEP = 0.02  # damps each step, so that earlier windows keep a say
 
 
 class Window:
@@ -105,7 +106,7 @@ class Window:
         centres = -np.einsum("kij,ki->kj", T[:, :3, :3], T[:, :3, 3])
         places = np.column_stack([centres * typical_rho, 0.3 * T[:, 2, :3]])
         apart = np.linalg.norm(places[: len(older), None] - places, axis=2) + 1e-4
-        crowding = (1 / apart).sum(1) - 1e4
+        crowding = (1 / apart).sum(1) - 1e4  # without itself
         return older[np.argmax(crowding * np.sqrt(apart[:, -1]) / np.sqrt(counts))]
 
     def _drop(self, keyframe: int) -> None:
