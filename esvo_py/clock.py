@@ -75,7 +75,7 @@ class OffsetMeter:
         rows = (camera.to_rectified(R, rectified.K)[..., 1] for camera, R in zip(rig.cameras, rectified.R_rect))
         top = (rectified.size[1] - ROWS) // 2
         self._rows = [np.rint(np.nan_to_num(v - top, nan=-1).clip(-1, ROWS)).astype(np.int16) for v in rows]
-        self._pictures = np.zeros((2, ROWS, BINS), np.float32)
+        self._pictures = np.zeros((2, BINS, ROWS), np.float32)  # events of one moment lie together
         self._start_us: int | None = None
         self._bins = 0
 
@@ -100,7 +100,7 @@ class OffsetMeter:
         """
         if self._bins < 250:
             return None
-        left, right = (scipy.fft.rfft2(_contrast(picture)) for picture in self._pictures)  # in single precision
+        left, right = (scipy.fft.rfft2(_contrast(cv2.transpose(picture))) for picture in self._pictures)
         right *= np.conjugate(left, out=left)
         halves = right[1 : ROWS // 2], right[ROWS // 2 + 1 :]
         (weak, weak_us), (strong, strong_us) = sorted(self._peak(half.sum(0)) for half in halves)
@@ -155,4 +155,4 @@ def _count(events: Array, stride: int, start_us: int, rows: Array, picture: Arra
         if event.y < rows.shape[0] and event.x < rows.shape[1] and 0 <= column < BINS:
             row = rows[event.y, event.x]
             if 0 <= row < ROWS:
-                picture[row, column] += 1 if event.p else -1
+                picture[column, row] += 2 * (event.p != 0) - 1

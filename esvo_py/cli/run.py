@@ -1,6 +1,7 @@
 """`esvo run`: the three stages in one process, as fast as the machine allows."""
 
 import argparse
+import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         if isinstance(poses, GivenPoses):
             poses.check_overlap(recording.first_us, recording.last_us)
         compile_kernels(settings, args.poses == "static", lambda notice: print(notice, file=sys.stderr))
+        gc.freeze()  # numba's many objects would make every full collection slow
         pipeline, chunks = Pipeline(rig, settings, poses), recording.chunks(args.start, args.duration, CHUNK_US)
         chunks = chain(list(islice(chunks, 1)), _read_ahead(chunks, closing))  # bad input must not cost earlier results
         results.prepare_output(folder, args.overwrite)

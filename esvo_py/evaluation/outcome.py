@@ -99,8 +99,10 @@ def colours(shares: Array) -> Array:
 
 def surface_image(surface: Array) -> Array:
     """A time surface in colour: ON events orange, OFF events blue."""
-    strength = np.abs(surface[..., None] / 127).clip(max=1)
-    return (strength * np.where(surface[..., None] > 0, ON, OFF) + (1 - strength) * DARK).astype(np.uint8)
+    levels = np.arange(256).astype(np.int8)[:, None] / 127
+    strength = np.abs(levels).clip(max=1)
+    table = strength * np.where(levels > 0, ON, OFF) + (1 - strength) * DARK
+    return table.astype(np.uint8).take(surface, axis=0)
 
 
 def depth_image(depth: Array) -> tuple[Array, str]:

@@ -65,23 +65,28 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
     # Each cell offers its freshest free pixel, on a linked list for that freshness.
     border = PATCH_HALF_PX + 1
     columns = width // CELL_PX + 1
-    offers = np.zeros(((height // CELL_PX + 1) * columns, 4), np.int32)  # freshness, u, v, next
-    for v in range(border, height - border):
-        for u in range(border, width - border):
-            value = surface[np.uint64(v), np.uint64(u)]
-            if abs(value) > fresh and not taken[v, u] & (1 if value > 0 else 2):
-                cell = v // CELL_PX * columns + u // CELL_PX
-                if abs(value) > offers[cell, 0]:
-                    offers[cell, 0], offers[cell, 1], offers[cell, 2] = abs(value), u, v
-    heads = np.full(129, -1, np.int32)
-    for cell in range(len(offers)):
-        offers[cell, 3], heads[offers[cell, 0]] = heads[offers[cell, 0]], cell
+    offers = np.empty(((height // CELL_PX + 1) * columns, 3), np.int32)  # u, v, next
+    heads, keys = np.full(129, -1, np.int32), np.empty(columns * CELL_PX, np.int16)
+    for top in range(0, height, CELL_PX):
+        keys[:] = 0  # freshness, then the place in the cell backwards, so that a maximum finds both without a branch
+        for v in range(max(top, border), min(top + CELL_PX, height - border)):
+            for u in range(np.uint64(border), np.uint64(max(width - border, 0))):
+                value, place = surface[v, u], (v - top) * CELL_PX + np.int64(u) % CELL_PX
+                free = not taken[v, u] & (1 if value > 0 else 2)
+                keys[u] = max(keys[u], np.int16(free * ((abs(value) + 1) * CELL_PX**2 - 1 - place)))
+        for column in range(columns):
+            key, cell = 0, top // CELL_PX * columns + column
+            for i in range(CELL_PX):
+                key = max(key, keys[column * CELL_PX + i])
+            freshness, place = key // CELL_PX**2, CELL_PX**2 - 1 - key % CELL_PX**2
+            offers[cell, 0], offers[cell, 1] = column * CELL_PX + place % CELL_PX, top + place // CELL_PX
+            offers[cell, 2], heads[freshness] = heads[freshness], cell
 
     found, n, tries = np.empty((most, 4)), 0, 0
     for freshness in range(128, fresh, -1):
         cell = heads[freshness]
         while cell >= 0 and n < most and tries < 3 * most:
-            u, v, cell = offers[cell, 1], offers[cell, 2], offers[cell, 3]
+            u, v, cell = offers[cell, 0], offers[cell, 1], offers[cell, 2]
             polarity = 1 if surface[v, u] > 0 else 2
             if not taken[v, u] & polarity:
                 nx, ny, coherence = edge_normal(surface, u, v)

@@ -1,7 +1,5 @@
 """Block matching of two time surfaces by zero-mean normalised cross-correlation (ZNCC)."""
 
-import math
-
 import numpy as np
 
 from esvo_py.data import Array
@@ -18,45 +16,49 @@ def widest_disparity(width: int) -> int:
 
 
 @kernel
-def correlate(a: Array, b: Array, u: int, v: int, first: int, v_b: int, half: int, scores: Array) -> None:
-    """ZNCC of the patch of `a` at (u, v) with the patches of `b` at (first, v_b), (first + 1, v_b) and so on."""
-    n, side = len(scores), 2 * half + 1
+def correlate(a: Array, b: Array, u: int, v: int, first: int, v_b: int, taps: tuple[int, ...], scores: Array) -> None:
+    """ZNCC of the patch of `a` at (u, v) with the patches of `b` at (first, v_b), (first + 1, v_b) and so on.
+
+    A patch's side is the length of `taps`. The compiler knows a tuple's length, and unrolls the loops over it.
+    """
+    n, side, half, f32 = len(scores), len(taps), len(taps) // 2, np.float32
     work = np.zeros((3, n + side), np.float32)
-    row, sums, squares = work[0], work[1], work[2]
-    scores[:] = 0
-    total = energy = np.float32(0)
+    total = energy = f32(0)
     for j in range(side):
-        source = b[v_b - half + j, first - half :]
-        for k in range(n + side - 1):
-            value = np.float32(source[k])
-            row[k] = value
-            sums[k] += value
-            squares[k] += value * value
+        weights, row = a[v - half + j, u - half :], b[v_b - half + j, first - half :]
         for i in range(side):
-            weight = np.float32(a[v - half + j, u - half + i])
-            total += weight
-            energy += weight * weight
-            if weight != 0:
-                for k in range(n):
-                    scores[k] += weight * row[np.uint64(k + i)]
-    share = np.float32(1 / side**2)
+            total, energy = total + f32(weights[i]), energy + f32(weights[i]) * f32(weights[i])
+        for k in range(n):
+            product = work[0, k]
+            for i in range(side):
+                product += f32(weights[i]) * f32(row[k + i])
+            work[0, k] = product
+        for k in range(n + side - 1):
+            work[1, k] += f32(row[k])
+            work[2, k] += f32(row[k]) * f32(row[k])
+    share = f32(1 / side**2)
     energy -= total * total * share
-    box = box_squares = np.float32(0)
-    for k in range(side - 1):
-        box, box_squares = box + sums[k], box_squares + squares[k]
     for k in range(n):
-        box, box_squares = box + sums[k + side - 1], box_squares + squares[k + side - 1]
-        spread = max(box_squares - box * box * share, np.float32(1))
-        scores[k] = (scores[k] - total * box * share) / math.sqrt(energy * spread + np.float32(1))
-        box, box_squares = box - sums[k], box_squares - squares[k]
+        box = squares = f32(0)
+        for i in range(side):
+            box, squares = box + work[1, k + i], squares + work[2, k + i]
+        spread = max(squares - box * box * share, f32(1))
+        scores[k] = (work[0, k] - total * box * share) / np.sqrt(energy * spread + f32(1))
 
 
-@kernel
 def match(left: Array, right: Array, pixels: Array, lowest: int, highest: int, row_shift: int, half: int) -> Array:
     """For each left (u, v): sub-pixel disparity, its score, and its margin over the next peak.
 
     The score is NO_MATCH at the image's border, at the ends of the range, and where matching back leads elsewhere.
     """
+    return _match(left, right, pixels, lowest, highest, row_shift, (0,) * (2 * half + 1))
+
+
+@kernel
+def _match(
+    left: Array, right: Array, pixels: Array, lowest: int, highest: int, row_shift: int, taps: tuple[int, ...]
+) -> Array:
+    half = len(taps) // 2
     height, width = left.shape
     found = np.full((len(pixels), 3), NO_MATCH, np.float32)
     buffer = np.empty(highest - lowest + 1, np.float32)
@@ -67,7 +69,7 @@ def match(left: Array, right: Array, pixels: Array, lowest: int, highest: int, r
         if not (rows_fit and half <= u < width - half and last - first >= 2):
             continue
         scores = buffer[: last - first + 1]
-        correlate(left, right, u, v, first, v + row_shift, half, scores)
+        correlate(left, right, u, v, first, v + row_shift, taps, scores)
         best = int(np.argmax(scores))
         if best == 0 or best == last - first or scores[best] < HOPELESS:
             continue
@@ -78,7 +80,7 @@ def match(left: Array, right: Array, pixels: Array, lowest: int, highest: int, r
         u_right = first + best
         first, last = max(u_right + lowest, half), min(u_right + highest, width - 1 - half)
         scores = buffer[: last - first + 1]
-        correlate(right, left, u_right, v + row_shift, first, v, half, scores)
+        correlate(right, left, u_right, v + row_shift, first, v, taps, scores)
         if abs(first + np.argmax(scores) - u) <= 1:
             found[p, DISPARITY] = u - u_right - (after - before) / (2 * (2 * peak - before - after) + 1e-9)
             found[p, SCORE], found[p, MARGIN] = peak, peak - rival

@@ -28,9 +28,9 @@ class CameraSurface:
         inside = (x >= 0) & (x < 32 * (width - 1)) & (y >= 0) & (y < 32 * (height - 1))
         x, y = (np.where(inside, axis, 0).astype(np.uint32) for axis in (x, y))
         self._sources = (y // 32 * width + x // 32) << 10 | x % 32 << 5 | y % 32
-        self._state = np.zeros((height, width, 2), np.int32)
+        self._stamps, self._runs = np.zeros((2, height, width), np.int32)
         self._image = np.zeros((height, width), np.int8)
-        self._probes = 2 * np.sort(np.random.default_rng(0).integers(width * height, size=PROBES))
+        self._probes = np.sort(np.random.default_rng(0).integers(width * height, size=PROBES))
         self._origin_us = self._hot_check_us = -(2**62)
         self.waiting: list[Array] = []
         self._picked, self._stride, self._flickers = np.empty(0, EVENT), 1, False
@@ -49,37 +49,36 @@ class CameraSurface:
                 self.waiting.insert(0, events[cut:])
         count = sum(map(len, pieces))
         if (shift := t_us - self._origin_us) > LONG_AGO_US:
-            stamps = self._state[..., 0]
-            stamps -= min(shift, 3 * LONG_AGO_US) << FLAG_BITS
-            np.maximum(stamps, -LONG_AGO_US << FLAG_BITS, out=stamps)
+            self._stamps -= min(shift, 3 * LONG_AGO_US) << FLAG_BITS
+            np.maximum(self._stamps, -LONG_AGO_US << FLAG_BITS, out=self._stamps)
             self._origin_us = t_us
         careful = count < FLOOD or self._flickers or t_us % PROBE_EVERY_US < PROBE_US
         self._stride = count // (SIFTED_PER_KEPT * most) + 1
         self._picked, outside, done = np.empty(-(-count // self._stride), EVENT), 0, 0
         for events in pieces:
-            outside += kernels.absorb(events, self._origin_us, self._state, careful)
+            outside += kernels.absorb(events, self._origin_us, self._stamps, self._runs, careful)
             kernels.pick(events, done, self._stride, self._picked)
             done += len(events)
         if t_us - self._hot_check_us >= HOT_CHECK_US:
-            self.hot_pixels = kernels.mark_hot(self._state, HOT_HZ * HOT_CHECK_US // 10**6)
+            self.hot_pixels = kernels.mark_hot(self._stamps, self._runs, HOT_HZ * HOT_CHECK_US // 10**6)
             self._hot_check_us = t_us
         return outside
 
     def fresh_age_us(self, t_us: int) -> int:
         """How long the newest FRESH_SHARE of the pixels took to fire."""
-        latest = self._state.take(self._probes)
+        latest = self._stamps.take(self._probes)
         latest[latest & (FLICKER | HOT) != 0] = -LONG_AGO_US << FLAG_BITS
         rank = round(PROBES * (1 - FRESH_SHARE))
         return t_us - self._origin_us - (int(np.partition(latest, rank)[rank]) >> FLAG_BITS)
 
     def sample(self, t_us: int, window_us: int, most: int) -> tuple[Array, Array]:
         """Up to `most` filtered events as a Slice holds them, and estimated counts of good, lone and flicker events."""
-        kept, lone, flicker = kernels.sift(self._picked, self._origin_us, self._state, window_us)
+        kept, lone, flicker = kernels.sift(self._picked, self._origin_us, self._stamps, window_us)
         self._flickers = flicker > FLOOD_FLICKER * (len(kept) + lone)
         rows = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
         return rows, self._stride * np.array([len(kept), lone, flicker])
 
     def render(self, t_us: int, decay_us: float) -> Array:
         """The rectified surface as a Frame holds it."""
-        kernels.render(self._state, t_us - self._origin_us, decay_us, self._image)
+        kernels.render(self._stamps, t_us - self._origin_us, decay_us, self._image)
         return kernels.rectify(self._image, self._sources)

@@ -1,8 +1,8 @@
 """Per-event and per-pixel work on one camera's state.
 
-The state is an int32 array (height, width, 2), so that an event touches one cache line.
-Word 0 is the latest event: microseconds since the camera's origin, shifted left by 3, then the flags below.
-Word 1 is when the latest OFF run (bits 0-7) and ON run (8-15) began, in ticks of 256 µs, and an event count (16-31).
+The state is two int32 images. A flood of events touches only the first, so that as much as possible stays in the cache.
+`stamps` has the latest event: microseconds since the camera's origin, shifted left by 3, then the flags below.
+`runs` has when the latest OFF run (bits 0-7) and ON run (8-15) began, in ticks of 256 µs, and an event count (16-31).
 """
 
 import numpy as np
@@ -18,53 +18,57 @@ AHEAD = 16  # events land all over the state, so their pixels are fetched this m
 
 
 @kernel
-def absorb(events: Array, origin_us: int, state: Array, careful: bool) -> int:
+def absorb(events: Array, origin_us: int, stamps: Array, runs: Array, careful: bool) -> int:
     """Writes events into the state and returns how many lay outside the sensor.
 
     Being `careful` costs twice as much. It counts each pixel's events, and flags a pixel as flickering when it starts
     a run of one polarity one mains period after the last such run.
     """
-    height, width, _ = state.shape
-    words, outside, last = state.reshape(-1), 0, len(events) - 1
-    run_starts, counts = words.view(np.uint8), words.view(np.uint16)
+    height, width = stamps.shape
+    words, outside, last = stamps.reshape(-1), 0, len(events) - 1
+    run_starts, counts = runs.reshape(-1).view(np.uint8), runs.reshape(-1).view(np.uint16)
     for i in range(len(events)):
         event, soon = events[i], events[np.uint64(min(i + AHEAD, last))]
-        prefetch(words, 2 * (soon.y * width + soon.x))
+        prefetch(stamps, soon.y * width + soon.x)
         if (event.x >= width) | (event.y >= height):
             outside += 1
             continue
-        at, t, on = 2 * (event.y * width + event.x), event.t - origin_us, np.int64(event.p != 0)
+        at, t, on = event.y * width + event.x, event.t - origin_us, np.int64(event.p != 0)
         latest, flicker = words[np.uint64(at)], 0
         if careful:  # without branches, which polarities would defeat
-            run, tick, flipped = np.uint64(4 * at + 4 + on), np.uint8(t >> 8), (latest ^ on) & ON
+            prefetch(runs, soon.y * width + soon.x)
+            run, tick, flipped = np.uint64(4 * at + on), np.uint8(t >> 8), (latest ^ on) & ON
             periodic = np.uint8(tick - run_starts[run] - MAINS_TICKS[0]) <= MAINS_TICKS[1] - MAINS_TICKS[0]
             flicker = (periodic & flipped | latest >> 1 & ~flipped) & (t - (latest >> FLAG_BITS) < MAINS_US)
             run_starts[run] ^= (run_starts[run] ^ tick) & -flipped
-            counts[np.uint64(2 * at + 3)] += 1
+            counts[np.uint64(2 * at + 1)] += 1
         words[np.uint64(at)] = t << FLAG_BITS | latest & HOT | FLICKER * flicker | on
     return outside
 
 
 @kernel
-def mark_hot(state: Array, least: int) -> int:
+def mark_hot(stamps: Array, runs: Array, least: int) -> int:
     """Flags the pixels that fired at least `least` times and far more than their neighbours; restarts the count."""
-    height, width, _ = state.shape
+    height, width = stamps.shape
     hot = 0
     for y in range(height):
+        most = 0
         for x in range(width):
-            count = state[y, x, 1] >> 16 & 65535
-            state[y, x, 0] &= ~HOT
+            most = max(most, runs[y, x] >> 16 & 65535)
+            stamps[y, x] &= ~HOT
+        for x in range(width if most >= least else 0):
+            count = runs[y, x] >> 16 & 65535
             if count >= least:
                 around = -count
                 for j in range(max(y - 1, 0), min(y + 2, height)):
                     for i in range(max(x - 1, 0), min(x + 2, width)):
-                        around += state[j, i, 1] >> 16 & 65535
+                        around += runs[j, i] >> 16 & 65535
                 if count > around:
-                    state[y, x, 0] |= HOT
+                    stamps[y, x] |= HOT
                     hot += 1
-        if y:
-            state[y - 1, :, 1] &= 65535
-    state[height - 1, :, 1] &= 65535
+    for y in range(height):
+        for x in range(width):
+            runs[y, x] &= 65535
     return hot
 
 
@@ -76,29 +80,29 @@ def pick(events: Array, before: int, stride: int, picked: Array) -> None:
 
 
 @kernel
-def sift(events: Array, origin_us: int, state: Array, window_us: int) -> tuple[Array, int, int]:
+def sift(events: Array, origin_us: int, stamps: Array, window_us: int) -> tuple[Array, int, int]:
     """Keeps an event if two neighbours of its polarity fired within the window before it, or since.
 
     Returns the indices kept, and how many events were lone noise and how many flicker.
     """
-    height, width, _ = state.shape
+    height, width = stamps.shape
     kept = np.empty(len(events) + 1, np.int64)
     n = lone = flicker = 0
     for k in range(len(events)):
         soon = events[min(k + AHEAD // 2, len(events) - 1)]
         for j in range(-1, 2):
-            prefetch(state, 2 * ((soon.y + j) * width + soon.x))
+            prefetch(stamps, (soon.y + j) * width + soon.x)
         x, y, on = np.int64(events[k].x), np.int64(events[k].y), np.int64(events[k].p != 0)
         if x < 1 or y < 1 or x >= width - 1 or y >= height - 1:
             continue
-        if state[y, x, 0] & (FLICKER | HOT):
-            flicker += state[y, x, 0] & (FLICKER | HOT) == FLICKER
+        if stamps[y, x] & (FLICKER | HOT):
+            flicker += stamps[y, x] & (FLICKER | HOT) == FLICKER
             continue
         since = (events[k].t - origin_us - window_us) << FLAG_BITS
         support = -1  # the pixel itself
         for j in range(-1, 2):
             for i in range(-1, 2):
-                near = state[np.uint64(y + j), np.uint64(x + i), 0]
+                near = stamps[np.uint64(y + j), np.uint64(x + i)]
                 support += ((near > since) & (near & 7 == on)) | ((i == 0) & (j == 0))
         kept[n] = k
         n += support >= 2
@@ -151,7 +155,7 @@ def _capped_sum(counts: Array, cap: int) -> int:
 
 
 @kernel
-def render(state: Array, now_us: int, decay_us: float, image: Array) -> None:
+def render(stamps: Array, now_us: int, decay_us: float, image: Array) -> None:
     """Fills an int8 image with the signed surface, inside a border of one pixel.
 
     No pixel is brighter than half the sum of its neighbours of the same polarity, which removes lone noise.
@@ -162,9 +166,9 @@ def render(state: Array, now_us: int, decay_us: float, image: Array) -> None:
     on_sums, off_sums = np.zeros(width, np.int16), np.zeros(width, np.int16)
     rate, now, zero = np.float32(0.25 / decay_us), np.int32(now_us), np.float32(0)
     for y in range(height):
-        words, new, middle = state[y].reshape(-1), y % 3, (y + 2) % 3
+        new, middle = y % 3, (y + 2) % 3
         for x in range(width):
-            latest = words[2 * x]
+            latest = stamps[y, x]
             fade = max(np.float32(1) - np.float32(np.int32(now - (latest >> FLAG_BITS))) * rate, zero)
             value = np.int16(np.float32(127) * (fade * fade) * (fade * fade))
             on[new, x], off[new, x] = value if latest & 7 == ON else 0, value if latest & 7 == 0 else 0
