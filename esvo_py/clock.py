@@ -4,7 +4,6 @@ from collections import deque
 
 import cv2
 import numpy as np
-import scipy
 
 from esvo_py.data import Array, Finding
 from esvo_py.jit import kernel
@@ -100,7 +99,7 @@ class OffsetMeter:
         """
         if self._bins < 250:
             return None
-        left, right = (scipy.fft.rfft2(_contrast(cv2.transpose(picture))) for picture in self._pictures)
+        left, right = (_spectrum(_contrast(cv2.transpose(picture))) for picture in self._pictures)
         right *= np.conjugate(left, out=left)
         halves = right[1 : ROWS // 2], right[ROWS // 2 + 1 :]
         (weak, weak_us), (strong, strong_us) = sorted(self._peak(half.sum(0)) for half in halves)
@@ -145,6 +144,11 @@ def _contrast(picture: Array) -> Array:
     power += 0.1
     picture /= np.sqrt(power, out=power)
     return picture
+
+
+def _spectrum(picture: Array) -> Array:
+    """As `np.fft.rfft2`, which before NumPy 2 has no single precision."""
+    return cv2.dft(picture, flags=cv2.DFT_COMPLEX_OUTPUT).view(np.complex64)[:, : BINS // 2 + 1, 0]
 
 
 @kernel
