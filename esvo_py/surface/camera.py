@@ -11,7 +11,7 @@ FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took t
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
 HOT_HZ, HOT_CHECK_US = 60, 250_000
 PROBES = 2000
-SIFTED_PER_KEPT = 2
+SIFTED_PER_KEPT = 1.4
 
 # In a flood of events (a slice), flicker is only probed for now and then, until it turns out to be a good part of it.
 FLOOD, FLOOD_FLICKER, PROBE_US, PROBE_EVERY_US = 15_000, 0.2, 30_000, 250_000
@@ -53,7 +53,7 @@ class CameraSurface:
             np.maximum(self._stamps, -LONG_AGO_US << FLAG_BITS, out=self._stamps)
             self._origin_us = t_us
         careful = count < FLOOD or self._flickers or t_us % PROBE_EVERY_US < PROBE_US
-        self._stride = count // (SIFTED_PER_KEPT * most) + 1
+        self._stride = count // round(SIFTED_PER_KEPT * most) + 1
         self._picked, outside, done = np.empty(-(-count // self._stride), EVENT), 0, 0
         for events in pieces:
             outside += kernels.absorb(events, self._origin_us, self._stamps, self._runs, careful)

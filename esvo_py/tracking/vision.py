@@ -13,7 +13,7 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
 
-MOST_EDGES, DECOYS = 1000, 300
+MOST_EDGES, DECOYS = 700, 200
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
 STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
