@@ -5,7 +5,7 @@ import numpy as np
 from esvo_py.data import EVENT, Array
 from esvo_py.rig import Rig
 from esvo_py.surface import kernels
-from esvo_py.surface.kernels import FLAG_BITS, FLICKER, HOT
+from esvo_py.surface.kernels import FLAG_BITS
 
 FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took to fire
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
@@ -66,10 +66,8 @@ class CameraSurface:
 
     def fresh_age_us(self, t_us: int) -> int:
         """How long the newest FRESH_SHARE of the pixels took to fire."""
-        latest = self._stamps.take(self._probes)
-        latest[latest & (FLICKER | HOT) != 0] = -LONG_AGO_US << FLAG_BITS
-        rank = round(PROBES * (1 - FRESH_SHARE))
-        return t_us - self._origin_us - (int(np.partition(latest, rank)[rank]) >> FLAG_BITS)
+        rank = round(PROBES * FRESH_SHARE)
+        return t_us - self._origin_us - kernels.ranked_time(self._stamps, self._probes, rank, -LONG_AGO_US)
 
     def sample(self, t_us: int, window_us: int, most: int) -> tuple[Array, Array]:
         """Up to `most` filtered events as a Slice holds them, and estimated counts of good, lone and flicker events."""

@@ -73,6 +73,22 @@ def mark_hot(stamps: Array, runs: Array, least: int) -> int:
 
 
 @kernel
+def ranked_time(stamps: Array, probes: Array, rank: int, oldest_us: int) -> int:
+    """The `rank`-th latest time of the sound pixels at these flat indices. Bisection vectorises, and sorting does not."""
+    words, times = stamps.reshape(-1), np.empty(len(probes), np.int32)
+    for k in range(len(probes)):
+        latest = words[np.uint64(probes[k])]
+        times[k] = oldest_us if latest & (FLICKER | HOT) else latest >> FLAG_BITS
+    low, high = oldest_us, 1 << 31 - FLAG_BITS
+    while high - low > 1:
+        middle, later = np.int32((low + high) // 2), np.int32(0)
+        for k in range(len(times)):
+            later = np.int32(later + (times[k] >= middle))
+        low, high = (int(middle), high) if later >= rank else (low, int(middle))
+    return low
+
+
+@kernel
 def pick(events: Array, before: int, stride: int, picked: Array) -> None:
     """Copies every `stride`-th event of a slice, of which `before` came before these, to its place in `picked`."""
     for k in range(-before % stride, len(events), stride):

@@ -17,7 +17,7 @@ POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, 
 POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
 
 START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, 0.02, 0.1, 10.0], 3)
-IMU_DRIFT = np.repeat([1e-4, 2e-3, 2e-3], 3) ** 2  # a second
+IMU_DRIFT = np.repeat([1e-3, 1e-2, 2e-2], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
 
 # Spectral densities of linear and angular jerk, in (m/s³)² s and (rad/s³)² s. Above the most, the filter rings.
 LEAST_JERK, START_JERK, MOST_JERK = (0.3**2, 0.3**2), (4.0**2, 15.0**2), (20.0**2, 80.0**2)

@@ -27,7 +27,7 @@ DEAD_RECKONING_US = 3_000_000
 WIDESPREAD = 0.6  # of the image; unexplained events in less of it are a passer-by, not the camera's own motion
 
 # What the filter cannot see, because it takes the map as right.
-DRIFT = 0.003  # of the way moved and turned
+DRIFT = 0.005  # of the way moved and turned
 DISPARITY_ERROR_PX = 0.07  # shared by all points, so it is an error of scale
 MAP_CREEP = 0.003  # m/s and rad/s
 
