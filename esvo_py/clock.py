@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from esvo_py.data import Array, Finding
-from esvo_py.jit import kernel
+from esvo_py.jit import kernel, prefetch
 from esvo_py.rig import Rig
 
 WINDOW_S = 4  # a clock that is 100 ppm off drifts 0.4 ms in this time
@@ -155,6 +155,7 @@ def _spectrum(picture: Array) -> Array:
 def _count(events: Array, stride: int, start_us: int, rows: Array, picture: Array) -> None:
     for i in range(0, len(events), stride):
         event = events[i]
+        prefetch(events, i + 16 * stride)
         column = (event.t - start_us) // BIN_US
         if event.y < rows.shape[0] and event.x < rows.shape[1] and 0 <= column < BINS:
             row = rows[event.y, event.x]

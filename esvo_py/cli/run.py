@@ -32,7 +32,7 @@ add_arguments = add_recording_arguments
 
 def run(args: argparse.Namespace) -> None:
     """Whatever ends the run, Ctrl-C included, the results so far are written whole."""
-    np.empty(8 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
+    np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
     settings, folder = parameters_from(args).settings, args.output
     poses = args.poses if args.poses in (None, "static") else GivenPoses.from_rows(results.read_poses(Path(args.poses)))
     with open_recording(args.recording, args.right) as recording, ExitStack() as closing:

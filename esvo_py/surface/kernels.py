@@ -30,6 +30,7 @@ def absorb(events: Array, origin_us: int, stamps: Array, runs: Array, careful: b
     for i in range(len(events)):
         event, soon = events[i], events[np.uint64(min(i + AHEAD, last))]
         prefetch(stamps, soon.y * width + soon.x)
+        prefetch(events, i + 16 * AHEAD)
         if (event.x >= width) | (event.y >= height):
             outside += 1
             continue
