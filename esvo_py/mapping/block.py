@@ -24,7 +24,7 @@ FLOW_DOUBT = 0.1  # of the typical flow
 STRAIGHT_PX = 5.0  # an edge is taken to move this far at constant speed, so slow slices are paired together
 
 # A keyframe is due when the image has moved this far, in focal lengths, but not sooner or later than this.
-KEYFRAME_TRAVEL, KEYFRAME_US, RUSH_TRAVEL = 0.035, (100_000, 400_000), 0.15
+KEYFRAME_TRAVEL, KEYFRAME_US, RUSH_TRAVEL = 0.035, (150_000, 400_000), 0.15
 YOUNG_KEYFRAMES = 6  # a window with fewer hurries, to mend the first guesses
 LEAST_SPACING_PX = 3.0
 BIRTHS_SHARE = 0.15  # of the budget, tried at a time
