@@ -53,7 +53,7 @@ class CameraSurface:
             np.maximum(self._stamps, -LONG_AGO_US << FLAG_BITS, out=self._stamps)
             self._origin_us = t_us
         careful = count < FLOOD or self._flickers or t_us % PROBE_EVERY_US < PROBE_US
-        self._stride = count // round(SIFTED_PER_KEPT * most) + 1
+        self._stride = max(round(count / (SIFTED_PER_KEPT * most)), 1)
         self._picked, outside, done = np.empty(-(-count // self._stride), EVENT), 0, 0
         for events in pieces:
             outside += kernels.absorb(events, self._origin_us, self._stamps, self._runs, careful)
