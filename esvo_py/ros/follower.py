@@ -1,7 +1,9 @@
 """What `tracking` and `mapping` share: they follow the setup and the runs of `time_surface`."""
 
+from dataclasses import replace
 from typing import Any
 
+from esvo_py.data import EdgeMap, Motion
 from esvo_py.errors import EsvoError
 from esvo_py.ros.node import LATCHED, EsvoNode, take
 from esvo_py.ros.timing import MAX_GAP_US
@@ -14,6 +16,7 @@ class Follower(EsvoNode):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.setup: Setup | None = None
+        self.last: Motion | None = None  # the last one with a pose; it outlives the stage
         self._latest: tuple[int, int] | None = None  # run and time
         self._setups, self._raw_setup = self.internal_inbox("setup", LATCHED), b""
 
@@ -35,6 +38,13 @@ class Follower(EsvoNode):
         except EsvoError as error:
             self.complain("input", str(error))
             return []
+
+    def continued(self, setup: Setup, edge_map: EdgeMap) -> EdgeMap:
+        """Moves a provisional map to the last pose, of which a new or late mapper may not have heard."""
+        if self.last is None or not edge_map.provisional:
+            return edge_map
+        T_odom_rect = self.last.T_odom_left @ setup.rig.rectified.T_left_rect
+        return replace(edge_map, T_odom_rect=T_odom_rect, T_world_odom=self.last.T_world_odom, epoch=self.last.epoch)
 
     def follow(self, setup: Setup, parcel: Parcel, step_us: int) -> int:
         """Call before handing the stage a parcel. Returns how many were left out before it, here or on their way."""

@@ -44,7 +44,7 @@ class MappingNode(Follower):
         self._newest: Parcel | None = None
         self._tracked: deque[Parcel] = deque(maxlen=16)
         self._given, self._tree, self._R_level = GivenPoses(), Tree(), np.eye(3)
-        self._ever_posed, self._posed, self._stepped_s = False, False, 0.0
+        self._posed, self._stepped_s = False, 0.0
         self._cloud_sent_ns = dict.fromkeys(CLOUD_PERIODS_NS, 0)
         self._moments = self.output and Moments(self.output)
         given = source not in ("", "static")
@@ -159,11 +159,12 @@ class MappingNode(Follower):
         assert self._mapper
         motions = self._motions(frame)
         self._posed = self.parameters.poses == "static" or any(motion.state != State.WAITING for motion in motions)
-        self._ever_posed |= self._posed
+        self.last = next((motion for motion in motions[::-1] if motion.state != State.WAITING), self.last)
         with self.timed():
             edge_map = self._mapper.step(frame.content, motions)
-        if edge_map and not self._ever_posed:  # so that the base, not the camera, starts at the origin
-            edge_map = replace(edge_map, T_odom_rect=setup.T_base_left @ setup.rig.rectified.T_left_rect)
+        if edge_map and not edge_map.epoch:  # the base, not the camera, starts at the origin
+            at_origin = replace(edge_map, T_odom_rect=setup.T_base_left @ setup.rig.rectified.T_left_rect)
+            edge_map = self.continued(setup, at_origin)
         if edge_map:
             self._send_map(Parcel(frame.run, frame.t_us, edge_map))
         if self._trajectory:

@@ -1,7 +1,6 @@
 """The tracking node: slices and maps in; odometry, pose, path, TF and trajectory.txt out."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from geometry_msgs.msg import PoseStamped
 from nav_msgs.msg import Odometry
 from nav_msgs.msg import Path as PathMessage
 
-from esvo_py.data import FRAME_US, SLICE_US, EdgeMap, Finding, Motion, State
+from esvo_py.data import FRAME_US, SLICE_US, Finding, Motion, State
 from esvo_py.geometry import quaternion
 from esvo_py.io.results import StateLog, TrajectoryWriter
 from esvo_py.ros import cdr
@@ -30,7 +29,6 @@ class TrackingNode(Follower):
     def __init__(self) -> None:
         super().__init__("tracking")
         self._tracker: Tracker | None = None
-        self._last: Motion | None = None  # the last one with a pose
         self._state, self._stepped_s = State.WAITING, 0.0
         self._motions: list[Motion] = []
         self._R_level = np.eye(3)
@@ -97,12 +95,12 @@ class TrackingNode(Follower):
         assert self._tracker
         for offer, _ in self.parcels(self._maps):
             if offer.run == parcel.run and offer.t_us <= parcel.t_us:
-                self._tracker.set_map(self._continued(setup, offer.content))
+                self._tracker.set_map(self.continued(setup, offer.content))
         with self.timed():
             motion = self._tracker.step(parcel.content)
         self._state = motion.state
         if motion.state != State.WAITING:
-            self._last = motion
+            self.last = motion
             self._publish(setup, parcel.stamp_ns, motion)
             delays = [time.time_ns() - arrival_ns for arrival_ns in parcel.arrivals_ns]
             self._latencies["closing packet"].add(delays[-1:])
@@ -115,13 +113,6 @@ class TrackingNode(Follower):
             self._log.add(motion)
             if motion.state != State.WAITING:
                 self._trajectory.add(motion.t_us, motion.T_world_left)
-
-    def _continued(self, setup: Setup, edge_map: EdgeMap) -> EdgeMap:
-        """A new tracker starts where the last one stopped, though the new mapper has never heard of that pose."""
-        if self._last is None or self._state != State.WAITING or not edge_map.provisional:
-            return edge_map
-        T_odom_rect = self._last.T_odom_left @ setup.rig.rectified.T_left_rect
-        return replace(edge_map, T_odom_rect=T_odom_rect, T_world_odom=self._last.T_world_odom, epoch=self._last.epoch)
 
     def _publish(self, setup: Setup, stamp_ns: int, motion: Motion) -> None:
         to_tf, to_odometry = self._tf and self._tf.get_subscription_count(), self._odometry.get_subscription_count()

@@ -58,6 +58,8 @@ class Tracker:
     def step(self, piece: Slice) -> Motion:
         """The motion at the end of the slice."""
         piece = piece if self._use_imu else replace(piece, imu=piece.imu[:0])
+        if self._slices and piece.t_us - self._slices[-1].t_us > KEPT_SLICES * SLICE_US:
+            self._skip_to(piece.t_us - SLICE_US)
         self._slices.append(piece)
         if self._vision and self._state == State.TRACKING:
             self._track(piece, self._vision)
@@ -84,6 +86,15 @@ class Tracker:
     def findings(self) -> list[Finding]:
         """What has been wrong with the IMU."""
         return [self._inertial.finding] if self._inertial.finding else []
+
+    def _skip_to(self, t_us: int) -> None:
+        """Nothing is known of a long gap between slices, so no motion is carried across it."""
+        self._slices.clear()
+        self._offer = None
+        if self._state in (State.TRACKING, State.LOST):
+            self._state = State.LOST
+            self._filter.rest(t_us)
+            self._inertial.restart()
 
     def _start(self, offer: EdgeMap) -> None:
         """Tries the slices since a provisional map, with the velocity unknown, and takes over if they lock."""

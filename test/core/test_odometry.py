@@ -6,11 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from scenarios import play, recording
+from scenarios import Run, play, recording
 
 from esvo_py.data import Chunk, State
 from esvo_py.geometry import inverse, rotation_vector
 from esvo_py.mapping.stage import Mapper
+from esvo_py.pipeline import Pipeline
 from esvo_py.settings import Settings
 from esvo_py.simulation.paths import drive, hover
 from esvo_py.simulation.scenes import desk, street
@@ -140,6 +141,24 @@ def test_finds_its_old_map_after_a_blackout(settings):
     assert "not_recovered" not in run.findings
     assert largest_step_m(run) < 0.05
     assert replace(run, motions=run.between(0, 2) + run.between(3.1)).ate_cm() < 1.5
+
+
+@pytest.mark.parametrize("gap_s", [(0.075, 2.06), (1.5, 2.1)], ids=["while starting", "while tracking"])
+def test_no_motion_is_carried_across_a_gap_between_slices(gap_s):
+    simulation, chunks = recording()
+    pipeline, motions = Pipeline(simulation.rig), []
+    for chunk in chunks:
+        pipeline.surfaces.add(0, chunk.left)
+        pipeline.surfaces.add(1, chunk.right)
+        for piece, frame in pipeline.surfaces.advance(chunk.until_us):
+            if not gap_s[0] < (piece.t_us - START_US) / 1e6 < gap_s[1]:
+                motions.append(pipeline.tracker.step(piece))
+                if frame and (edge_map := pipeline.mapper.step(frame, motions[-5:])):
+                    pipeline.tracker.set_map(edge_map)
+    run = Run(simulation, pipeline, motions)
+    assert np.linalg.norm(run.between()[0].T_odom_left[:3, 3]) < 0.06
+    assert largest_step_m(run) < 0.06
+    assert run.share(State.TRACKING, gap_s[1] + 0.3) == 1
 
 
 def test_goes_on_from_the_last_pose_in_an_unknown_place():
