@@ -78,8 +78,8 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
             key, cell = 0, top // CELL_PX * columns + column
             for i in range(CELL_PX):
                 key = max(key, keys[column * CELL_PX + i])
-            freshness, place = key // CELL_PX**2, CELL_PX**2 - 1 - key % CELL_PX**2
-            offers[cell, 0], offers[cell, 1] = column * CELL_PX + place % CELL_PX, top + place // CELL_PX
+            freshness, spot = key // CELL_PX**2, CELL_PX**2 - 1 - key % CELL_PX**2
+            offers[cell, 0], offers[cell, 1] = column * CELL_PX + spot % CELL_PX, top + spot // CELL_PX
             offers[cell, 2], heads[freshness] = heads[freshness], cell
 
     found, n, tries = np.empty((most, 4)), 0, 0

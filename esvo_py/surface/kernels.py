@@ -75,7 +75,7 @@ def mark_hot(stamps: Array, runs: Array, least: int) -> int:
 
 @kernel
 def ranked_time(stamps: Array, probes: Array, rank: int, oldest_us: int) -> int:
-    """The `rank`-th latest time of the sound pixels at these flat indices. Bisection vectorises, and sorting does not."""
+    """The `rank`-th latest time of the sound pixels at these flat indices. Unlike sorting, bisection vectorises."""
     words, times = stamps.reshape(-1), np.empty(len(probes), np.int32)
     for k in range(len(probes)):
         latest = words[np.uint64(probes[k])]

@@ -110,6 +110,12 @@ class Tracker:
             if offer.t_us < piece.t_us < offer.t_us + KEPT_SLICES * SLICE_US:
                 lock.add(vision.follow(trial, piece), piece.structure)
         if lock.firm:
+            if self._state == State.WAITING:  # the way moved during the trial would be a jump in odom
+                trial.predict(self._slices[-1].t_us - SLICE_US // 2)
+                back = offer.T_odom_rect[:3, 3] - trial.x[f.POSITION]
+                trial.x[f.POSITION] += back
+                shifted = transform(np.eye(3), back) @ offer.T_odom_rect
+                vision = Vision(replace(offer, T_odom_rect=shifted), self._rectified.pinhole)
             self._filter, self._last_good, self._lock, self._vision = trial, copy(trial), lock, vision
             self._state, self._epoch, self._T_world_odom = State.TRACKING, offer.t_us, offer.T_world_odom
             self._up = level @ UP if first else self._up  # an IMU that turns out wrong must not leave the world tilted

@@ -156,7 +156,7 @@ def test_no_motion_is_carried_across_a_gap_between_slices(gap_s):
                 if frame and (edge_map := pipeline.mapper.step(frame, motions[-5:])):
                     pipeline.tracker.set_map(edge_map)
     run = Run(simulation, pipeline, motions)
-    assert np.linalg.norm(run.between()[0].T_odom_left[:3, 3]) < 0.06
+    assert np.linalg.norm(run.between()[0].T_odom_left[:3, 3]) < 0.01
     assert largest_step_m(run) < 0.06
     assert run.share(State.TRACKING, gap_s[1] + 0.3) == 1
 

@@ -111,7 +111,7 @@ def odometry(robot, cameras):
         step = np.linalg.inv(pose(before)) @ pose(after)
         seconds = (nanoseconds(after.header.stamp) - nanoseconds(before.header.stamp)) / 1e9
         assert seconds > 0
-        assert np.linalg.norm(step[:3, 3]) < (0.35 if seconds > 1 else 0.15)  # a new tracker replays its backlog
+        assert np.linalg.norm(step[:3, 3]) < 0.15
         assert np.linalg.norm(rotation_vector(step[:3, :3])) < 0.15
 
 
