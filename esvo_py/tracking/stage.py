@@ -12,9 +12,10 @@ from esvo_py.geometry import moved, rotation_between, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
+from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial
-from esvo_py.tracking.lock import OVER_CHANCE, WAKING_OVER_CHANCE, Lock, Pace
+from esvo_py.tracking.lock import Lock, Pace
 from esvo_py.tracking.vision import Vision
 
 UP = np.array([0.0, 0, 1])
@@ -24,7 +25,6 @@ START_PX, START_TRAIL_PX = 0.1, 4.0  # at a cold start: doubt of the position, a
 WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
 PATIENCE_US = 75_000  # without a lock, before tracking ends; a third as long at a stop or amid unknown edges
 DEAD_RECKONING_US = 3_000_000
-WIDESPREAD = 0.6  # of the image; unexplained events in less of it are a passer-by, not the camera's own motion
 
 # What the filter cannot see, because it takes the map as right.
 DRIFT = 0.005  # of the way moved and turned
@@ -42,7 +42,7 @@ class Tracker:
         self._vision: Vision | None = None
         self._offer: EdgeMap | None = None
         self._slices: deque[Slice] = deque(maxlen=KEPT_SLICES)
-        self._lock, self._pace = Lock(), Pace()
+        self._lock, self._pace, self._activity = Lock(), Pace(), Activity(rig.rectified.size)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
         self._up, self._moved_m, self._turned = UP, 0.0, 0.0
 
@@ -139,7 +139,7 @@ class Tracker:
 
     def _give_up(self, t_us: int) -> None:
         """Goes back to the last state that the events bore out, and from there rests or coasts."""
-        self._filter, self._offer, self._lock = copy(self._last_good), None, Lock(WAKING_OVER_CHANCE)
+        self._filter, self._offer, self._lock = copy(self._last_good), None, Lock()
         self._state = State.HOLDING if self._pace.slowing else State.LOST
         if self._state == State.HOLDING:
             self._filter.rest(t_us)
@@ -150,20 +150,16 @@ class Tracker:
     def _hold(self, piece: Slice, vision: Vision) -> None:
         """The pose stays exactly as it is until the map's edges fire again."""
         self._filter.rest(piece.t_us - SLICE_US // 2)
-        self._lock.add(vision.watch(self._filter, piece), piece.structure)
+        calm = self._activity.calm_part(piece, vision.pixels)
+        self._lock.add(vision.watch(self._filter, calm), piece.structure, resting=True)
         if self._lock.faint:
             self._filter.loosen(f.POSE, WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / vision.typical_rho, 1], 3))
             self._state, self._last_good = State.TRACKING, copy(self._filter)
-            self._lock.over_chance = OVER_CHANCE
         elif self._inertial.turning(self._filter, piece.imu) or self._everything_moves():
             self._state, self._last_good = State.LOST, copy(self._filter)
 
     def _everything_moves(self) -> bool:
-        if not all(piece.has_edges for piece in self._slices):
-            return False
-        u, v = np.concatenate([piece.left[:, :2] for piece in self._slices]).T
-        counts = np.histogram2d(u, v, 6, [(0, side) for side in self._rectified.size])[0]
-        return bool(np.mean(counts > 0.15 * counts.mean()) > WIDESPREAD)
+        return all(piece.has_edges for piece in self._slices) and self._activity.widespread
 
     def _coast(self, piece: Slice) -> None:
         """Follows the IMU for a while, and otherwise comes to a halt."""

@@ -44,6 +44,11 @@ class Vision:
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
         self.typical_rho = float(np.mean(edges[:, e.RHO]))
 
+    @property
+    def pixels(self) -> Array:
+        """Where the left camera saw the edges when the map was made."""
+        return self._edges[:, : e.Y + 1] * self._pinhole[0] + self._pinhole[1:3]
+
     def flow(self, motion: MotionFilter) -> float:
         """How fast a typical edge moves, in focal lengths a second."""
         twist = motion.x[f.TWIST].tolist()

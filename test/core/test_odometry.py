@@ -194,9 +194,10 @@ def test_holds_amid_millions_of_noise_events_a_second():
     assert run.share(State.HOLDING, 2.3) > 0.95
 
 
-def test_a_passer_by_does_not_move_a_resting_camera():
-    simulation, chunks = recording(seconds=3.5, stops=((2, 5),))
-    _, passing = recording(seconds=3.5, speed=0.0, mover_share=0.2)
+@pytest.mark.parametrize("pixels", [Pixels(noise_hz=0.1), Pixels(noise_hz=2)], ids=["clean", "noisy"])
+def test_a_passer_by_does_not_move_a_resting_camera(pixels):
+    simulation, chunks = recording(seconds=2.5, stops=((2, 5),), pixels=pixels)
+    _, passing = recording(seconds=6, speed=0.0, mover_share=0.2, pixels=pixels)
     run = play(simulation, chunks[:23] + passing[23:], NO_IMU)
     assert np.linalg.norm((inverse(run.between(2.2)[0].T_world_left) @ run.motions[-1].T_world_left)[:3, 3]) < 0.01
 
