@@ -110,7 +110,7 @@ class Inertial:
         flipped = np.linalg.norm(FLIPS * gyro.mean(0) - seen.mean(0), axis=1)
         contradicted = miss > 0.06 + 0.2 * turned or flipped[0] > CALM + 2 * flipped.min()
         self._failed_trials = self._failed_trials + 1 if contradicted else 0
-        if abs(force - G) > 0.3 * G:
+        if not G / 3 < force < 3 * G:  # a racing drone does pull 2 g
             self._set_aside("imu_units", f"the IMU was set aside: it reads {force:.3g} for gravity; it must give m/s²")
         elif self._failed_trials > 1:  # once may be the fault of a young map
             cause = "it must give rad/s" if miss > 10 * turned else "check its axes against the calibration"

@@ -14,8 +14,8 @@ MEMORIES = 0.6, 0.95  # from slice to slice: a quick judgement, and a patient on
 FAINTEST_STRUCTURE = 0.03  # with less, what falls on the edges is the remains of flicker
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
 
-REST_FLOW = 0.09  # focal lengths a second; a silence after less than this is a stop
-FADED_STRUCTURE = 0.22  # so is one after the edges have sunk this far into the noise; any other is a blackout
+REST_FLOW = 0.06  # focal lengths a second; a silence after less than this is a stop
+FADED_STRUCTURE = 0.26  # so is one after the edges have sunk this far into the noise; any other is a blackout
 SLACK = 1.5
 
 
