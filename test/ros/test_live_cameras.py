@@ -199,10 +199,12 @@ def test_poses_go_on_while_one_camera_is_silent(robot, cameras, odometry):
 
 
 @pytest.mark.parametrize("name", ["time_surface", "tracking", "mapping"])
-def test_a_killed_node_is_replaced(robot, parameters, odometry, name):
+def test_a_killed_node_is_replaced(robot, cameras, parameters, odometry, name):
     robot.stop(name, signal.SIGKILL)
+    cameras.sending = [name != "tracking"] * 2  # or its first poses could go out before it has found the listener
     robot.start(name, **parameters)
     await_report(robot, name)
+    cameras.sending = [True, True]
     now_ns = time.time_ns()
     robot.until(lambda: nanoseconds(odometry[-1].header.stamp) > now_ns)
 
