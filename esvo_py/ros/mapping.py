@@ -119,8 +119,10 @@ class MappingNode(Follower):
 
     def _take_poses(self) -> None:
         source, setup = self.parameters.poses, self.setup
-        if source == "":
-            self._tracked.extend(parcel for parcel, _ in self.parcels(self.wakers[1]))
+        for parcel, _ in self.parcels(self.wakers[1]) if source == "" else ():
+            self._tracked.append(parcel)
+            newest = parcel.content[0][-1]
+            self.last = self.last if newest.state == State.WAITING else newest
         for message, _ in take(self.wakers[1]) if source in LIVE_POSES else ():
             if source == "tf":
                 self._tree.add(message.transforms)
@@ -159,14 +161,12 @@ class MappingNode(Follower):
         assert self._mapper
         motions = self._motions(frame)
         self._posed = self.parameters.poses == "static" or any(motion.state != State.WAITING for motion in motions)
-        self.last = next((motion for motion in motions[::-1] if motion.state != State.WAITING), self.last)
         with self.timed():
             edge_map = self._mapper.step(frame.content, motions)
         if edge_map and not edge_map.epoch:  # the base, not the camera, starts at the origin
-            at_origin = replace(edge_map, T_odom_rect=setup.T_base_left @ setup.rig.rectified.T_left_rect)
-            edge_map = self.continued(setup, at_origin)
+            edge_map = replace(edge_map, T_odom_rect=setup.T_base_left @ setup.rig.rectified.T_left_rect)
         if edge_map:
-            self._send_map(Parcel(frame.run, frame.t_us, edge_map))
+            self._send_map(Parcel(frame.run, frame.t_us, self.continued(setup, edge_map)))
         if self._trajectory:
             for motion in motions:
                 self._trajectory.add(motion.t_us, motion.T_world_left)

@@ -198,17 +198,17 @@ def test_cameras_two_seconds_apart_are_named_and_not_paired(right_ms):
     assert f"2.000 s {'ahead of' if right_ms > 0 else 'behind'}" in packets.intake.offset_finding()[0].message
 
 
-def test_cameras_a_few_milliseconds_apart_are_named(recorded):
+def test_cameras_20_ms_apart_are_named(recorded):
     watch, threads = OffsetWatch(recorded.rig), set(threading.enumerate())
     for ms in range(8300):
         k = ms % len(recorded.packets)
         for side, events in enumerate(recorded.packets[k]):
             late = events.copy()
-            late["t"] += 1000 * (ms - k) + 5000 * side
+            late["t"] += 1000 * (ms - k) + 20_000 * side
             watch.add(side, late)
     for thread in set(threading.enumerate()) - threads:
         thread.join()
-    assert re.search(r"is \d ms ahead", watch.findings[0].message)
+    assert 14 <= int(re.search(r"is (\d+) ms ahead", watch.findings[0].message)[1]) <= 26
 
 
 def test_cameras_joined_on_either_side_of_a_wrap_are_paired():
