@@ -1,6 +1,7 @@
 """Corrects the filter's pose and velocity together by aligning a slice's events with the map's edges."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Vision:
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
         self.typical_rho = float(np.mean(edges[:, e.RHO]))
 
-    @property
+    @cached_property
     def pixels(self) -> Array:
         """Where the left camera saw the edges when the map was made."""
         return self._edges[:, : e.Y + 1] * self._pinhole[0] + self._pinhole[1:3]

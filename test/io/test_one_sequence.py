@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
+import dataset_folders
 import event_files as files
 import numpy as np
 import pytest
@@ -106,7 +107,7 @@ def write_aedat4(folder, left, right, imu, rig, truth):
 def converted(name):
     def write(folder, *content):
         (source := folder.with_name(f"{folder.name}-source")).mkdir()
-        files.write_m3ed(source, *content)
+        dataset_folders.write_m3ed(source, *content)
         assert main(["convert", str(source), str(folder / name)]) == 0
 
     return write
@@ -117,11 +118,11 @@ FORMATS = {
     "ros1 1 ms": (bag("a.bag", [1000] * 400), True),
     "ros1 33 ms": (bag("a.bag", [33_000] * 13), True),
     "ros2 random": (bag("a", np.random.default_rng(0).integers(1, 40_000, 40)), True),
-    "mvsec": (files.write_mvsec, True),
-    "dsec": (files.write_dsec, False),
-    "tum-vie": (files.write_tum_vie, True),
-    "vector": (files.write_vector, True),
-    "m3ed": (files.write_m3ed, True),
+    "mvsec": (dataset_folders.write_mvsec, True),
+    "dsec": (dataset_folders.write_dsec, False),
+    "tum-vie": (dataset_folders.write_tum_vie, True),
+    "vector": (dataset_folders.write_vector, True),
+    "m3ed": (dataset_folders.write_m3ed, True),
     "text": (write_table, True),
     "numpy": (pair(".npy", np.save), False),
     "aedat4": (write_aedat4, False),
@@ -204,7 +205,7 @@ def info(capsys, *arguments):
 
 def test_info_counts_a_sound_recording_and_finds_its_hot_pixels(tmp_path, short, capsys):
     left, _, imu, rig, _ = short
-    files.write_mvsec(tmp_path, *short)
+    dataset_folders.write_mvsec(tmp_path, *short)
     about = info(capsys, tmp_path)
     expected = {
         "events": len(left),
