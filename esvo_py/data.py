@@ -102,10 +102,10 @@ class EdgeMap:
     """The local map: short pieces of edge as the rectified left camera saw them at `t_us`."""
 
     t_us: int
-    edges: Array  # (n, 10) float32; `esvo_py.edges` names the columns
+    edges: Array  # (n, 10) float32; `esvo_py.numerics.edges` names the columns
     T_odom_rect: Array
     T_world_odom: Array
-    misalignment: Array  # how the right camera differs from its calibration; see `esvo_py.edges`
+    misalignment: Array  # how the right camera differs from its calibration; see `esvo_py.numerics.edges`
     decay_s: float  # of the frame; the shorter it is, the faster the image moves
     epoch: int  # of the motions that it was built from; 0 if the mapper has had none
     provisional: bool  # made from one stereo pair without poses, for the tracker to start on

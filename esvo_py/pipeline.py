@@ -7,10 +7,10 @@ from typing import Literal
 
 from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, Motion
 from esvo_py.mapping.stage import Mapper
-from esvo_py.poses import GivenPoses
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
+from esvo_py.tracking.given import GivenPoses
 from esvo_py.tracking.stage import Tracker
 
 

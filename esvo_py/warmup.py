@@ -6,9 +6,9 @@ from threading import Timer
 import numpy as np
 
 from esvo_py.data import EVENT, IMU, SLICE_US, Array, Chunk
-from esvo_py.edges import EDGE_COLUMNS
-from esvo_py.geometry import transform
 from esvo_py.mapping.recovery import relocate
+from esvo_py.numerics.edges import EDGE_COLUMNS
+from esvo_py.numerics.geometry import transform
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings

@@ -8,8 +8,8 @@ import numpy as np
 import yaml
 from event_files import SIDES, SIZE, plain_rig, write_columns
 
-from esvo_py.geometry import from_quaternion, inverse, quaternion, transform
 from esvo_py.io.calibration import write_kalibr
+from esvo_py.numerics.geometry import from_quaternion, inverse, quaternion, transform
 
 
 def _poses(truth):

@@ -9,10 +9,10 @@ from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from esvo_py.data import EVENT, IMU
-from esvo_py.geometry import from_quaternion, transform
 from esvo_py.io.bag_writer import BagWriter
 from esvo_py.io.encodings import join
 from esvo_py.io.recording import open_recording
+from esvo_py.numerics.geometry import from_quaternion, transform
 from esvo_py.rig import Camera, Rig
 
 EPOCH_US = 1_700_000_000_000_000

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation, Slerp
 
 from esvo_py.data import State
 from esvo_py.evaluation.trajectory import score_trajectory
-from esvo_py.geometry import quaternion
+from esvo_py.numerics.geometry import quaternion
 from esvo_py.pipeline import Pipeline
 from esvo_py.simulation.sequences import DAVIS240, Sequence
 from esvo_py.simulation.simulation import START_US, Simulation

@@ -14,7 +14,7 @@ from esvo_py.data import Array, Chunk
 from esvo_py.errors import CalibrationError, ResultsError
 from esvo_py.io.bag_writer import BagWriter
 from esvo_py.io.calibration import write_kalibr
-from esvo_py.io.hdf5 import write_hdf5
+from esvo_py.io.readers.hdf5 import write_hdf5
 from esvo_py.io.recording import open_recording
 from esvo_py.rig import Rig
 

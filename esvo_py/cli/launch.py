@@ -13,9 +13,9 @@ from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.evaluation.report import write_report
 from esvo_py.io import results
 from esvo_py.io.recording import open_recording
-from esvo_py.poses import GivenPoses
 from esvo_py.ros.graph import private_environment, run_graph
 from esvo_py.ros.parameters import Parameters
+from esvo_py.tracking.given import GivenPoses
 
 MAX_DOMAIN = 232
 

@@ -22,7 +22,7 @@ from esvo_py.evaluation.report import write_report
 from esvo_py.io import results
 from esvo_py.io.recording import open_recording
 from esvo_py.pipeline import Pipeline
-from esvo_py.poses import GivenPoses
+from esvo_py.tracking.given import GivenPoses
 from esvo_py.warmup import compile_kernels
 
 CHUNK_US = 30_000  # longer ones cost memory, shorter ones Python

@@ -21,8 +21,8 @@ from esvo_py.evaluation.trajectory import (
     score_trajectory,
     usable,
 )
-from esvo_py.geometry import apply
 from esvo_py.io import results
+from esvo_py.numerics.geometry import apply
 
 MAX_PATH_POINTS, MAX_MAP_POINTS = 2000, 60_000
 # Colours for OpenCV are blue, green, red.

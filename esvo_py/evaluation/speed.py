@@ -8,7 +8,7 @@ import numpy as np
 
 from esvo_py.data import LEFT, RIGHT, Chunk, Frame
 from esvo_py.io.messages import CLOUD_TYPE, EventDecoder, encode_events
-from esvo_py.mapping import births, matching
+from esvo_py.mapping import initialisation, matching
 from esvo_py.mapping.block import BIRTHS_SHARE, LEAST_SPACING_PX
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
@@ -60,8 +60,8 @@ def matching_seconds(rig: Rig, chunks: Sequence[Chunk]) -> tuple[float, float]:
     for frame in frames[-10:]:
         left, right = frame.left.view(np.uint8) ^ 128, frame.right.view(np.uint8) ^ 128
         began = time.thread_time()
-        pixels = births.fresh_edges(frame.left, LEAST_SPACING_PX, most)[:, :2].astype(np.int32)
-        matching.match(frame.left, frame.right, pixels, -2, widest, 0, births.PATCH_HALF_PX)
+        pixels = initialisation.fresh_edges(frame.left, LEAST_SPACING_PX, most)[:, :2].astype(np.int32)
+        matching.match(frame.left, frame.right, pixels, -2, widest, 0, initialisation.PATCH_HALF_PX)
         between = time.thread_time()
         sgm.compute(left, right)
         times.append((between - began, time.thread_time() - between))

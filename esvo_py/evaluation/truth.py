@@ -14,11 +14,11 @@ from esvo_py.errors import CalibrationError, ResultsError
 from esvo_py.evaluation.depth import DepthFile, DepthPairs
 from esvo_py.evaluation.outcome import thinned
 from esvo_py.evaluation.trajectory import covered, poses_at, usable
-from esvo_py.geometry import apply, inverse
 from esvo_py.io.calibration import SUFFIXES, load_rig, naming, numbers
 from esvo_py.io.documents import read_document
 from esvo_py.io.recording import open_recording
 from esvo_py.io.results import read_poses
+from esvo_py.numerics.geometry import apply, inverse
 from esvo_py.rig import Camera
 from esvo_py.simulation import folder as simulated
 from esvo_py.simulation.render import ray_depth

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import yaml
 
-from esvo_py import geometry
 from esvo_py.data import Array
 from esvo_py.errors import CalibrationError
 from esvo_py.io.documents import read_document
+from esvo_py.numerics import geometry
 from esvo_py.rig import Camera, Rig
 
 Document = dict[str, Any]

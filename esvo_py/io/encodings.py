@@ -10,7 +10,7 @@ import numpy as np
 
 from esvo_py.data import EVENT, Array
 from esvo_py.errors import RecordingError
-from esvo_py.jit import inline, kernel
+from esvo_py.numerics.jit import inline, kernel
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_MESSAGE_EVENTS = 20_000_000

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from esvo_py.errors import RecordingError
-from esvo_py.io import bag
-from esvo_py.io.datasets import add_companions
+from esvo_py.io.readers import bag
+from esvo_py.io.readers.datasets import add_companions
 from esvo_py.io.source import Source
 from esvo_py.rig import MAX_SIDE_PX
 
@@ -60,7 +60,7 @@ def _open(path: Path, stack: ExitStack) -> tuple[Source, Path]:
     if suffix not in READERS:
         known = ", ".join((*bag.SUFFIXES, *READERS))
         raise RecordingError(f"{path} is not a kind of recording that can be read; unpack it, or give one of {known}")
-    module = importlib.import_module(f"esvo_py.io.{READERS[suffix]}")
+    module = importlib.import_module(f"esvo_py.io.readers.{READERS[suffix]}")
     return getattr(module, f"open_{READERS[suffix]}")(path, stack), path
 
 

@@ -8,7 +8,7 @@ from esvo_py.data import EVENT, IMU, Array
 from esvo_py.errors import RecordingError
 from esvo_py.io import encodings
 from esvo_py.io.encodings import CDR_LEAD, MAX_MESSAGE_BYTES, PACKET
-from esvo_py.jit import inline, kernel
+from esvo_py.numerics.jit import inline, kernel
 from esvo_py.rig import MAX_SIDE_PX
 
 ARRAY, ENCODED, CLOUD = range(3)

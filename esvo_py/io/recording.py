@@ -6,13 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from esvo_py import clock
 from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, Array, Chunk, Finding
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.formats import open_source
-from esvo_py.io.queues import DISORDER_US, FOREVER, REASONS, Queue
 from esvo_py.io.source import Source, Stream
 from esvo_py.rig import Rig
+from esvo_py.sync import clock
+from esvo_py.sync.queues import DISORDER_US, FOREVER, REASONS, Queue
 
 GAP_US = 500_000  # even a still camera gives noise more often than this
 APART_US = 10_000_000  # cameras that start this far apart and never overlap have separate clocks

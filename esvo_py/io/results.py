@@ -14,7 +14,7 @@ import numpy as np
 
 from esvo_py.data import SLICE_US, Array, DepthImage, Frame, Motion
 from esvo_py.errors import ResultsError
-from esvo_py.geometry import from_quaternion, quaternion
+from esvo_py.numerics.geometry import from_quaternion, quaternion
 from esvo_py.rig import Rectified
 
 TRAJECTORY, MAP, DEPTH, SUMMARY = "trajectory.txt", "map.ply", "depth.h5", "summary.json"

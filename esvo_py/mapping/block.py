@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import FRAME_US, LEFT, RIGHT, SLICE_US, Array, Frame, Slice
-from esvo_py.geometry import inverse, moved
-from esvo_py.mapping import births, points
+from esvo_py.depth import Poses
+from esvo_py.mapping import initialisation, landmarks
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.health import judge
-from esvo_py.mapping.methods import Poses
 from esvo_py.mapping.neighbours import compare_neighbours
 from esvo_py.mapping.recovery import relocate
-from esvo_py.mapping.say import share_say
+from esvo_py.mapping.weights import share_say
 from esvo_py.mapping.window import Window
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import inverse, moved
 from esvo_py.rig import Rectified
 from esvo_py.settings import Settings
 
@@ -39,7 +39,7 @@ class BlockMapper:
         self._rectified, self._pinhole, self._cloud = rectified, rectified.pinhole, cloud
         self._budget, self._poses_fixed = settings.edge_points, poses_fixed
         capacity = 3 * settings.edge_points
-        self._points = np.zeros(capacity, points.POINT)
+        self._points = np.zeros(capacity, landmarks.POINT)
         self._sums = np.zeros((2, capacity, e.SUM_COLUMNS), np.float32)
         self._since_keyframe: list[tuple[Array, Array]] = []  # the pose and twist at the end of each slice
         self._travel, self._spacing_px, self._searches = 0.0, LEAST_SPACING_PX, 0
@@ -59,9 +59,11 @@ class BlockMapper:
 
     def provisional_edges(self, frame: Frame, twist: Array) -> Array:
         """Edges from this frame alone, for a tracker that has no map. The map is not changed."""
-        found = births.fresh_edges(frame.left, LEAST_SPACING_PX, self._budget // 3)
-        born = births.triangulate(frame, found, np.eye(4), twist, self.window.misalignment, self._rectified, np.inf)
-        edges = points.view(born, np.eye(4), self._pinhole)[1]
+        found = initialisation.fresh_edges(frame.left, LEAST_SPACING_PX, self._budget // 3)
+        born = initialisation.triangulate(
+            frame, found, np.eye(4), twist, self.window.misalignment, self._rectified, np.inf
+        )
+        edges = landmarks.view(born, np.eye(4), self._pinhole)[1]
         edges[:, e.SAY] = share_say(edges, np.zeros(len(edges)), self._rectified)
         return edges
 
@@ -70,7 +72,7 @@ class BlockMapper:
         self._sums[:], self._since_keyframe, self._travel = 0, [], 0.0
         fresh = self.provisional_edges(frame, twist)
         for T_guess in (T_world_rect, self._T_world_rect):
-            slots, edges = points.view(self._points, inverse(T_guess), self._pinhole)
+            slots, edges = landmarks.view(self._points, inverse(T_guess), self._pinhole)
             T_guess_rect = relocate(edges[self._points["confirmed"][slots] > 1], fresh, self._pinhole)
             if T_guess_rect is not None:
                 self._look_from(T_guess @ T_guess_rect)
@@ -82,18 +84,18 @@ class BlockMapper:
 
     def trusted_edges(self, T_world_rect: Array) -> Array:
         """The edges whose depth is worth showing, as seen from a pose."""
-        slots, edges = points.view(self._points, inverse(T_world_rect), self._pinhole)
+        slots, edges = landmarks.view(self._points, inverse(T_world_rect), self._pinhole)
         return edges[self._points["trusted"][slots] > 0]
 
     def local_points(self) -> Array:
         """The trusted points that are still being refined, in the world."""
-        return points.positions(
+        return landmarks.positions(
             self._points, np.flatnonzero((self._points["health"] > 0) & (self._points["trusted"] > 0))
         )
 
     def _look_from(self, T_world_rect: Array) -> None:
         self._T_world_rect = T_world_rect
-        self._slots, self.edges = points.view(self._points, inverse(T_world_rect), self._pinhole)
+        self._slots, self.edges = landmarks.view(self._points, inverse(T_world_rect), self._pinhole)
 
     def _project(self, T_world_rect: Array, twist: Array) -> list[Array]:
         T_rect_map, misalignment = inverse(T_world_rect) @ self._T_world_rect, self.window.misalignment
@@ -117,7 +119,7 @@ class BlockMapper:
             for side, seen in enumerate(self._project(moved(T_world_rect, at_s * twist), twist)):
                 events = _joined([piece.right if side else piece.left for piece in group], ends_s)
                 e.observe(seen, events, (at_s, span_s), (GATE_PX, FLOW_DOUBT * flow_px), 0, self._pinhole, sums[side])
-        points.add_sums(self._sums, self._slots, sums)
+        landmarks.add_sums(self._sums, self._slots, sums)
 
     def _keyframe_is_due(self) -> bool:
         waited_us, young = len(self._since_keyframe) * SLICE_US, len(self.window) < YOUNG_KEYFRAMES
@@ -139,7 +141,7 @@ class BlockMapper:
         seen, typical_rho = self._project(T_world_rect, twist), float(np.median(self.edges[:, e.RHO]))
         self.window.add(T_world_rect, slots, seen, sums, typical_rho)
         for side in (LEFT, RIGHT):
-            points.steer(self._points, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole)
+            landmarks.steer(self._points, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole)
         self.window.refine_points(self._points, slots[self._points["confirmed"][slots] < 3])
         T_refined = self.window.refine_poses(self._points, typical_rho, self._poses_fixed)
         errors_px = self.window.refine_points(self._points, slots)
@@ -147,7 +149,7 @@ class BlockMapper:
         judge(self._points, slots, np.array(seen), sums[..., e.COUNT], errors_px.T, span_s)
         unseen = np.flatnonzero((self.window.sighting_counts == 0) & (self._points["health"] > 0))
         self._remove(np.union1d(slots[self._points["health"][slots] < 1], unseen))
-        self._trust(*points.view(self._points, inverse(T_refined), self._pinhole))
+        self._trust(*landmarks.view(self._points, inverse(T_refined), self._pinhole))
         return T_refined @ inverse(T_world_rect)
 
     def _trust(self, slots: Array, edges: Array) -> None:
@@ -162,8 +164,8 @@ class BlockMapper:
         in_view = self._slots[seen[:, e.RHO] >= 0]
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
-        fresh = births.RECENT if frame.slices[-1].structure > births.CLEAN else births.FRESH
-        found = births.find_edges(
+        fresh = initialisation.RECENT if frame.slices[-1].structure > initialisation.CLEAN else initialisation.FRESH
+        found = initialisation.find_edges(
             frame.left, seen, self._spacing_px, min(int(BIRTHS_SHARE * self._budget), room), fresh
         )
 
@@ -171,7 +173,9 @@ class BlockMapper:
         narrow = len(in_view) > 100 and self._searches % FULL_SEARCH_EVERY
         most_rho = 1.3 * np.partition(seen[:, e.RHO], -len(seen) // 100)[-len(seen) // 100] if narrow else np.inf
         misalignment = self.window.misalignment
-        born = births.triangulate(frame, found, self._T_world_rect, twist, misalignment, self._rectified, most_rho)
+        born = initialisation.triangulate(
+            frame, found, self._T_world_rect, twist, misalignment, self._rectified, most_rho
+        )
 
         health = self._points["health"]
         if (lacking := len(born) - np.count_nonzero(health < 1)) > 0:
@@ -186,7 +190,7 @@ class BlockMapper:
     def _remove(self, slots: Array) -> None:
         """Trusted points go to the global cloud, unless they failed young: the old ones that fail are mostly hidden."""
         health, confirmed, trusted = (self._points[name][slots] for name in ("health", "confirmed", "trusted"))
-        self._cloud.add(points.positions(self._points, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))]))
+        self._cloud.add(landmarks.positions(self._points, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))]))
         self._points["health"][slots] = 0
         self._sums[:, slots] = 0
         self.window.forget(slots)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import Array
+from esvo_py.numerics import edges as e
 
 FITS_PX = 0.5
 EXPECTED_EVENTS = 4  # a point that should have had this many, and does not fit, is in doubt

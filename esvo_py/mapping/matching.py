@@ -3,7 +3,7 @@
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.jit import kernel
+from esvo_py.numerics.jit import kernel
 
 # Columns of `match`'s result.
 DISPARITY, SCORE, MARGIN = range(3)

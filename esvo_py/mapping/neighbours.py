@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import Array
-from esvo_py.jit import kernel
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.jit import kernel
 
 AGREEMENT = 0.03  # of the depth
 NEIGHBOURHOOD_PX = 12.0

@@ -3,10 +3,10 @@
 import cv2
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import Array
-from esvo_py.geometry import inverse, moved
-from esvo_py.jit import kernel
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import inverse, moved
+from esvo_py.numerics.jit import kernel
 
 SEARCH = 0.4  # how far the image may have shifted, in focal lengths
 BINS, GUESSES = 40, 4

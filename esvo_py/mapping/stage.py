@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from esvo_py import edges as e
+from esvo_py import depth as methods
+from esvo_py.calibration.alignment import MISALIGNED_PX, realigned, survey
 from esvo_py.data import Array, DepthImage, EdgeMap, Finding, Frame, Motion, State
-from esvo_py.geometry import R_BODY_OPTICAL, apply, rigid, rotate_twist, transform
-from esvo_py.mapping import methods
-from esvo_py.mapping.alignment import MISALIGNED_PX, realigned, survey
+from esvo_py.depth.drawing import draw_edges
 from esvo_py.mapping.block import BlockMapper
 from esvo_py.mapping.cloud import Cloud
-from esvo_py.mapping.drawing import draw_edges
-from esvo_py.poses import standing
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import R_BODY_OPTICAL, apply, rigid, rotate_twist, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
+from esvo_py.tracking.given import standing
 
 RESURVEY_US = 250_000
 POINTS_PER_IMAGE = 5000

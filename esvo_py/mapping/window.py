@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import Array
-from esvo_py.geometry import inverse, moved
-from esvo_py.mapping import adjustment as a
+from esvo_py.mapping import bundle_adjustment as a
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import inverse, moved
 from esvo_py.rig import Rectified
 
 KEYFRAMES = 16

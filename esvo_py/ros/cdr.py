@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.geometry import quaternion
+from esvo_py.numerics.geometry import quaternion
 
 ENCODINGS = {np.dtype(np.uint8): "mono8", np.dtype(np.float32): "32FC1"}
 FLOAT32 = 7  # in sensor_msgs/PointField

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from esvo_py.data import Array, Motion
-from esvo_py.geometry import R_BODY_OPTICAL, from_quaternion, inverse, rotation, skew, transform
+from esvo_py.numerics.geometry import R_BODY_OPTICAL, from_quaternion, inverse, rotation, skew, transform
 
 
 def mounted(mounting: Sequence[float]) -> Array:

@@ -6,7 +6,6 @@ from threading import Thread
 
 import numpy as np
 
-from esvo_py.clock import SYNC_ADVICE, WRAP_US, HostClock, OffsetMeter, describe_offset
 from esvo_py.data import EVENT, LEFT, RIGHT, Array, Finding
 from esvo_py.errors import CalibrationError
 from esvo_py.io import encodings
@@ -16,6 +15,7 @@ from esvo_py.ros.timing import JUMP_US, MAX_GAP_US, Progress, RosClock
 from esvo_py.ros.wire import Parcel
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
+from esvo_py.sync.clock import SYNC_ADVICE, WRAP_US, HostClock, OffsetMeter, describe_offset
 
 SIDES = "left", "right"
 DAY_US = 86_400_000_000

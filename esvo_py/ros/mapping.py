@@ -15,15 +15,15 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import FRAME_US, Array, Finding, Motion, State
 from esvo_py.errors import EsvoError, SettingsError
-from esvo_py.geometry import apply, inverse
 from esvo_py.io.results import MAP, DepthWriter, Moments, TrajectoryWriter, read_poses, write_map
 from esvo_py.mapping.stage import Mapper
-from esvo_py.poses import GivenPoses
+from esvo_py.numerics.geometry import apply, inverse
 from esvo_py.ros import cdr
 from esvo_py.ros.follower import Follower
 from esvo_py.ros.frames import Tree, matrix_of, nanoseconds
 from esvo_py.ros.node import ALL_LATCHED, TFMessage, best_effort, take
 from esvo_py.ros.wire import Parcel, Setup
+from esvo_py.tracking.given import GivenPoses
 
 PATIENCE_NS = 150_000_000  # for a frame's poses
 CLOUD_PERIODS_NS = {"points": 100_000_000, "map": 2_000_000_000}

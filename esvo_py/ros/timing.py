@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from esvo_py.clock import HostClock
+from esvo_py.sync.clock import HostClock
 
 MAX_DELAY_US = 100_000
 JUMP_US = 200_000

@@ -10,8 +10,8 @@ from nav_msgs.msg import Odometry
 from nav_msgs.msg import Path as PathMessage
 
 from esvo_py.data import FRAME_US, SLICE_US, Finding, Motion, State
-from esvo_py.geometry import quaternion
 from esvo_py.io.results import StateLog, TrajectoryWriter
+from esvo_py.numerics.geometry import quaternion
 from esvo_py.ros import cdr
 from esvo_py.ros.follower import Follower
 from esvo_py.ros.frames import base_motion

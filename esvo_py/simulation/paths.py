@@ -7,7 +7,7 @@ from numpy.random import Generator
 from scipy.spatial.transform import Rotation
 
 from esvo_py.data import Array
-from esvo_py.geometry import R_BODY_OPTICAL
+from esvo_py.numerics.geometry import R_BODY_OPTICAL
 from esvo_py.simulation.scenes import road_centre
 
 Route = Callable[[Array], tuple[Array, Rotation]]  # from n times in seconds to a sensor's n poses in the world

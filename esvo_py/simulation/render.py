@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.jit import inline, kernel
+from esvo_py.numerics.jit import inline, kernel
 from esvo_py.rig import Camera
 
 LEVELS, TILE = 9, 16

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from esvo_py.data import EVENT, Array
-from esvo_py.jit import kernel
+from esvo_py.numerics.jit import kernel
 
 LEVEL, REFERENCE, LAST_S, ON_STEP, OFF_STEP = range(5)  # a pixel's state
 MAX_EVENTS_PER_PIXEL = 8  # on average, between two images

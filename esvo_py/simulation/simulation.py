@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from esvo_py.data import IMU, LEFT, RIGHT, Array, Chunk
 from esvo_py.errors import SettingsError
-from esvo_py.geometry import transform
+from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Camera, Rectified, Rig
 from esvo_py.simulation.paths import GRAVITY, imu_readings, mounted, paced
 from esvo_py.simulation.render import Renderer, mipmaps, ray_depth

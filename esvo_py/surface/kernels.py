@@ -8,7 +8,7 @@ The state is two int32 images. A flood of events touches only the first, so that
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.jit import kernel, prefetch
+from esvo_py.numerics.jit import kernel, prefetch
 
 ON, FLICKER, HOT, FLAG_BITS = 1, 2, 4, 3
 MAINS_TICKS = (30, 42)  # 7.7 to 10.8 ms covers lamps at 120 and at 100 Hz, with jitter

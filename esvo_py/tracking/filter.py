@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.geometry import transform
+from esvo_py.numerics.geometry import transform
 from esvo_py.tracking import kalman
 
 POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, ACCEL_BIAS, GRAVITY = (

@@ -3,8 +3,8 @@
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.edges import rotate
-from esvo_py.jit import kernel
+from esvo_py.numerics.edges import rotate
+from esvo_py.numerics.jit import kernel
 from esvo_py.tracking import kalman as k
 
 LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.jit import kernel
+from esvo_py.numerics.jit import kernel
 
 # Where each 3-vector starts in the state. Linear ones and gravity are in the odom frame, the rest in the camera's.
 POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, ACCEL_BIAS, GRAVITY = range(0, 27, 3)

@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from esvo_py.data import SLICE_US, Array, EdgeMap, Finding, Motion, Slice, State
-from esvo_py.geometry import moved, rotation_between, transform
+from esvo_py.numerics.geometry import moved, rotation_between, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial
-from esvo_py.tracking.lock import Lock, Pace
+from esvo_py.tracking.quality import Lock, Pace
 from esvo_py.tracking.vision import Vision
 
 UP = np.array([0.0, 0, 1])

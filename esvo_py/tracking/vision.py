@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from esvo_py import edges as e
 from esvo_py.data import SLICE_US, Array, EdgeMap, Slice
-from esvo_py.geometry import inverse
-from esvo_py.jit import kernel
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import inverse
+from esvo_py.numerics.jit import kernel
 from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter

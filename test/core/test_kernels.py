@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from esvo_py import edges as e
-from esvo_py import geometry
 from esvo_py.errors import SettingsError
-from esvo_py.geometry import inverse, moved, transform
 from esvo_py.mapping import matching
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.recovery import relocate
+from esvo_py.numerics import edges as e
+from esvo_py.numerics import geometry
+from esvo_py.numerics.geometry import inverse, moved, transform
 from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings
 

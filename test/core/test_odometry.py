@@ -9,8 +9,8 @@ import pytest
 from scenarios import Run, play, recording
 
 from esvo_py.data import Chunk, State
-from esvo_py.geometry import inverse, rotation_vector
 from esvo_py.mapping.stage import Mapper
+from esvo_py.numerics.geometry import inverse, rotation_vector
 from esvo_py.pipeline import Pipeline
 from esvo_py.settings import Settings
 from esvo_py.simulation.paths import drive, hover

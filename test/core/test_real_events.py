@@ -4,10 +4,10 @@ import numpy as np
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation, Slerp
 
-from esvo_py import edges as e
 from esvo_py.data import EVENT, LEFT, EdgeMap, State
-from esvo_py.geometry import inverse, rotation_vector, transform
-from esvo_py.mapping import births, points
+from esvo_py.mapping import initialisation, landmarks
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import inverse, rotation_vector, transform
 from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
@@ -18,11 +18,11 @@ TO_TRUTH_CLOCK_S = 1504645177.456
 
 def map_from(frame, rows, rectified, camera):
     """The frame's edges, each with the depth of the nearest event before it."""
-    found = births.fresh_edges(frame.left, 3.0, 2000)
+    found = initialisation.fresh_edges(frame.left, 3.0, 2000)
     rays, earlier = (found[:, :2] - rectified.K[:2, 2]) / rectified.K[0, 0], rows[rows[:, 0] < frame.t_us / 1e6]
     rho = 1 / earlier[cKDTree(camera.undistort(earlier[:, 1:3])).query(rays)[1], 3]
-    born = points.new_points(rays, found[:, 2:], rho, (0.02 * rho) ** 2, np.eye(4), rectified.K[0, 0])
-    edges = points.view(born, np.eye(4), rectified.pinhole)[1]
+    born = landmarks.new_points(rays, found[:, 2:], rho, (0.02 * rho) ** 2, np.eye(4), rectified.K[0, 0])
+    edges = landmarks.view(born, np.eye(4), rectified.pinhole)[1]
     return EdgeMap(
         frame.t_us, edges, np.eye(4), np.eye(4), np.zeros(e.MISALIGNMENT_TERMS), frame.decay_s, 0, provisional=True
     )

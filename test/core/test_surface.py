@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esvo_py.data import EVENT, LEFT, RIGHT
-from esvo_py.geometry import transform
+from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces

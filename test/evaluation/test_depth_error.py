@@ -14,9 +14,9 @@ from esvo_py.data import DepthImage
 from esvo_py.errors import ResultsError
 from esvo_py.evaluation.depth import DepthPairs, open_depth, score_depth
 from esvo_py.evaluation.truth import depth_pairs
-from esvo_py.geometry import transform
 from esvo_py.io import results
 from esvo_py.io.calibration import load_rig
+from esvo_py.numerics.geometry import transform
 
 NORMAL, DISTANCE_M, SPEED_M_S = np.array([0.5, 0.3, 1.0]), 4.0, 10.0
 

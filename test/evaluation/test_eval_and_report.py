@@ -14,8 +14,8 @@ from esvo_py.data import DepthImage, Frame
 from esvo_py.evaluation.picture import ORANGE, write_picture
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at
-from esvo_py.geometry import apply, inverse
 from esvo_py.io import results
+from esvo_py.numerics.geometry import apply, inverse
 from esvo_py.simulation.folder import write_simulation
 from esvo_py.simulation.sequences import SEQUENCES, RigDesign
 from esvo_py.simulation.simulation import START_US, Simulation

@@ -10,9 +10,9 @@ import pytest
 from event_files import EPOCH_US, PACKET_TYPE, SIZE, read_all
 
 from esvo_py.errors import EsvoError, RecordingError
-from esvo_py.io import bag_files
 from esvo_py.io.bag_writer import BagWriter
 from esvo_py.io.messages import CLOUD_TYPE, encode_events
+from esvo_py.io.readers import bag_files
 from esvo_py.io.recording import open_recording
 
 LEFT, RIGHT = (files.random_events(120_000, 6, seed=seed) for seed in (1, 2))

@@ -11,9 +11,9 @@ import pytest
 
 from esvo_py.cli.options import add_recording_arguments, parameters_from, rig_for
 from esvo_py.errors import CalibrationError, RecordingError, SettingsError
-from esvo_py.geometry import rotation, transform
 from esvo_py.io.calibration import load_rig, write_kalibr
 from esvo_py.io.recording import open_recording
+from esvo_py.numerics.geometry import rotation, transform
 from esvo_py.settings import Settings
 
 PLAIN = files.plain_rig()

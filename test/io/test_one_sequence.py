@@ -15,7 +15,6 @@ from event_files import SIDES, read_all
 
 from esvo_py.cli.main import main
 from esvo_py.cli.options import rig_for
-from esvo_py.clock import OffsetMeter
 from esvo_py.data import Chunk
 from esvo_py.io.calibration import write_kalibr
 from esvo_py.io.encodings import join
@@ -24,6 +23,7 @@ from esvo_py.pipeline import Pipeline
 from esvo_py.simulation.paths import hover
 from esvo_py.simulation.sequences import Sequence
 from esvo_py.simulation.simulation import START_US, Simulation
+from esvo_py.sync.clock import OffsetMeter
 
 SHORT_US = 400_000  # of the sequence go into each format
 

@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 
 from esvo_py.data import DepthImage, Frame
 from esvo_py.errors import ResultsError
-from esvo_py.geometry import transform
 from esvo_py.io import results
+from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Rectified
 
 RECTIFIED = Rectified((32, 24), np.array([[30.0, 0, 16], [0, 30, 12], [0, 0, 1]]), 0.1, (np.eye(3), np.eye(3)))

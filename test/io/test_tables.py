@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esvo_py.errors import CalibrationError, RecordingError
-from esvo_py.io import text
+from esvo_py.io.readers import text
 from esvo_py.io.recording import open_recording
 from esvo_py.io.source import Source
 

@@ -7,12 +7,12 @@ from event_files import EPOCH_US, SIZE, read_all
 from hypothesis import given
 from hypothesis import strategies as st
 
-from esvo_py.clock import HostClock
 from esvo_py.data import IMU
 from esvo_py.errors import RecordingError
 from esvo_py.io.encodings import join
-from esvo_py.io.queues import FOREVER, REASONS, Queue
 from esvo_py.io.recording import open_recording
+from esvo_py.sync.clock import HostClock
+from esvo_py.sync.queues import FOREVER, REASONS, Queue
 
 CLEAN = files.random_events(12_000, start_us=0)
 

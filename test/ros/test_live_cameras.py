@@ -22,8 +22,8 @@ from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from std_srvs.srv import Trigger
 from tf2_msgs.msg import TFMessage
 
-from esvo_py.geometry import rotation_vector
 from esvo_py.io.results import read_map, read_poses
+from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.ros.frames import Tree, matrix_of, mounted, nanoseconds
 from esvo_py.ros.graph import command
 from esvo_py.ros.node import ALL_LATCHED, best_effort

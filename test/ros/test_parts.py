@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from esvo_py.data import EVENT, IMU, LEFT, RIGHT, Frame, Motion, Slice, State
 from esvo_py.errors import CalibrationError, EsvoError, SettingsError
-from esvo_py.geometry import inverse, moved, rotation, rotation_vector, transform
 from esvo_py.io.messages import CLOUD_TYPE, encode_events
+from esvo_py.numerics.geometry import inverse, moved, rotation, rotation_vector, transform
 from esvo_py.rig import Camera, Rig
 from esvo_py.ros import cdr
 from esvo_py.ros.frames import base_motion, matrix_of, mounted

@@ -20,8 +20,8 @@ from sensor_msgs.msg import CameraInfo, PointCloud2
 
 from esvo_py.cli.main import main
 from esvo_py.evaluation.trajectory import poses_at, score_trajectory
-from esvo_py.geometry import inverse
 from esvo_py.io.results import read_map, read_poses
+from esvo_py.numerics.geometry import inverse
 from esvo_py.ros import cdr
 from esvo_py.ros.frames import matrix_of, mounted, nanoseconds
 from esvo_py.ros.graph import command

@@ -1,0 +1,1 @@
+"""Estimates of the rig, and the checks that explain a bad calibration."""

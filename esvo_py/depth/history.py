@@ -1,0 +1,69 @@
+"""Recent events with their poses, as rays in the left camera's latest view."""
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from esvo_py.data import FRAME_US, LEFT, RIGHT, Array, Frame, Slice
+from esvo_py.depth import Poses
+from esvo_py.numerics.edges import rotate
+from esvo_py.numerics.geometry import inverse
+from esvo_py.numerics.jit import kernel
+from esvo_py.rig import Rectified
+
+# The rows of `cast`'s result. At disparity d, a ray is at (U + d * U_STEP, V + d * V_STEP).
+U, V, U_STEP, V_STEP, POLARITY = range(5)
+
+
+class History:
+    """Keeps the slices of the last `longest_us`, and says when the next image is due."""
+
+    def __init__(self, rectified: Rectified, longest_us: int, period_us: int) -> None:
+        self._pinhole, self._longest_us, self._period_us = rectified.pinhole, longest_us, period_us
+        self._slices: deque[tuple[Slice, Array, Array]] = deque()
+        self._image_us = 0
+
+    def add(self, frame: Frame, poses: Poses) -> bool:
+        """Returns whether an image is due: every period, from one period after a start or a pause."""
+        while self._slices and self._slices[0][0].t_us <= frame.t_us - self._longest_us:
+            self._slices.popleft()
+        if not self._slices:
+            self._image_us = frame.t_us - FRAME_US
+        self._slices.extend((piece, *poses[piece.t_us]) for piece in frame.slices if piece.t_us in poses)
+        if due := frame.t_us - self._image_us >= self._period_us:
+            self._image_us = frame.t_us
+        return due
+
+    def rays(self, most: int, furthest_m: float) -> Iterator[tuple[float, Array, Array]]:
+        """Slice by slice, newest first: its age as a share of `longest_us`, and its left and right rays.
+
+        It ends after `most` rays, or where the camera was `furthest_m` away.
+        """
+        newest, T_world_view, _ = self._slices[-1]
+        T_view_world = inverse(T_world_view)
+        for piece, T_world_rect, twist in reversed(self._slices):
+            T_view_rect = T_view_world @ T_world_rect
+            if most <= 0 or np.linalg.norm(T_view_rect[:3, 3]) > furthest_m:
+                return
+            most -= len(piece.left) + len(piece.right)
+            left = cast(piece.left, T_view_rect, twist, LEFT, self._pinhole)
+            right = cast(piece.right, T_view_rect, twist, RIGHT, self._pinhole)
+            yield (newest.t_us - piece.t_us) / self._longest_us, left, right
+
+
+@kernel
+def cast(events: Array, T_view_rect: Array, twist: Array, side: int, pinhole: Array) -> Array:
+    """Each event's ray (5, n), from where its camera was at the event's own time."""
+    focal, cx, cy, baseline = pinhole[0], pinhole[1], pinhole[2], pinhole[3]
+    rays, offset = np.empty((5, len(events)), np.float32), side * baseline
+    for k in range(len(events)):
+        x, y, t = (events[k, 0] - cx) / focal, (events[k, 1] - cy) / focal, events[k, 2]
+        wx, wy, wz = twist[3] * t, twist[4] * t, twist[5] * t
+        dx, dy, dz = rotate(T_view_rect, x + wy - wz * y, y + wz * x - wx, 1 + wx * y - wy * x)
+        ox, oy, oz = rotate(T_view_rect, offset + twist[0] * t, offset * wz + twist[1] * t, twist[2] * t - offset * wy)
+        ox, oy, oz = ox + T_view_rect[0, 3], oy + T_view_rect[1, 3], oz + T_view_rect[2, 3]
+        x, y = dx / max(dz, 1e-3), dy / max(dz, 1e-3)
+        rays[U, k], rays[V, k], rays[POLARITY, k] = focal * x + cx, focal * y + cy, events[k, 3]
+        rays[U_STEP, k], rays[V_STEP, k] = (ox - oz * x) / baseline, (oy - oz * y) / baseline
+    return rays

@@ -1,0 +1,137 @@
+"""Finds fresh edges that the map does not explain yet, and gives them a depth by block matching."""
+
+import math
+
+import numpy as np
+
+from esvo_py.data import Array, Frame
+from esvo_py.mapping import matching
+from esvo_py.mapping.landmarks import USUAL_LAG_PX, new_points
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.jit import inline, kernel
+from esvo_py.rig import Rectified
+
+FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
+CLEAN = 0.55  # with less structure in the events, recent pixels are too often noise
+CELL_PX = 4
+TENSOR_HALF_PX = 3
+LEAST_COHERENCE = 0.3
+PATCH_HALF_PX = 5
+LEAST_SCORE, LEAST_MARGIN = 0.55, 0.08
+DISPARITY_SIGMA_PX = 0.5
+LEAST_DISPARITY_PX = 0.05
+
+
+@inline
+def claim(taken: Array, u: float, v: float, radius: float, polarities: int) -> None:
+    """Marks a disc as explained for ON (bit 0) and OFF (bit 1) events."""
+    for y in range(max(math.ceil(v - radius), 0), min(int(v + radius) + 1, taken.shape[0])):
+        reach = math.sqrt(max(radius * radius - (y - v) ** 2, 0.0))
+        for x in range(max(math.ceil(u - reach), 0), min(int(u + reach) + 1, taken.shape[1])):
+            taken[y, x] |= polarities
+
+
+@inline
+def edge_normal(surface: Array, u: int, v: int) -> tuple[float, float, float]:
+    """The unit normal towards the bright side, judged by where the trail lies, and how straight the edge is."""
+    xx = xy = yy = trail_x = trail_y = 0.0
+    for j in range(-TENSOR_HALF_PX, TENSOR_HALF_PX + 1):
+        for i in range(-TENSOR_HALF_PX, TENSOR_HALF_PX + 1):
+            y, x = v + j, u + i
+            falling = float(surface[y + 1, x + 1]) - float(surface[y - 1, x - 1])
+            rising = float(surface[y - 1, x + 1]) - float(surface[y + 1, x - 1])
+            gx = 2 * (float(surface[y, x + 1]) - float(surface[y, x - 1])) + falling + rising
+            gy = 2 * (float(surface[y + 1, x]) - float(surface[y - 1, x])) + falling - rising
+            weight = 20 - i * i - j * j
+            xx, xy, yy = xx + weight * gx * gx, xy + weight * gx * gy, yy + weight * gy * gy
+            trail_x, trail_y = trail_x + i * float(surface[y, x]), trail_y + j * float(surface[y, x])
+    angle = 0.5 * math.atan2(2 * xy, xx - yy)
+    nx, ny = math.cos(angle), math.sin(angle)
+    sign = math.copysign(1.0, nx * trail_x + ny * trail_y)
+    return sign * nx, sign * ny, math.hypot(xx - yy, 2 * xy) / (xx + yy + 1e-9)
+
+
+@kernel
+def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh: int) -> Array:
+    """Rows u, v, nx, ny of the freshest pixels on straight edges, at least `spacing_px` from each other and `seen`."""
+    height, width = surface.shape
+    taken = np.zeros((height, width), np.uint8)
+    for i in range(len(seen)):
+        if seen[i, e.RHO] >= 0:
+            flow = seen[i, e.NX] * seen[i, e.FLOW_U] + seen[i, e.NY] * seen[i, e.FLOW_V]
+            sideways = abs(flow) < 0.2 * math.hypot(seen[i, e.FLOW_U], seen[i, e.FLOW_V])
+            claim(taken, seen[i, e.U], seen[i, e.V], spacing_px, 3 if sideways else 1 if flow < 0 else 2)
+
+    # Each cell offers its freshest free pixel, on a linked list for that freshness.
+    border = PATCH_HALF_PX + 1
+    columns = width // CELL_PX + 1
+    offers = np.empty(((height // CELL_PX + 1) * columns, 3), np.int32)  # u, v, next
+    heads, keys = np.full(129, -1, np.int32), np.empty(columns * CELL_PX, np.int16)
+    for top in range(0, height, CELL_PX):
+        keys[:] = 0  # freshness, then the place in the cell backwards, so that a maximum finds both without a branch
+        for v in range(max(top, border), min(top + CELL_PX, height - border)):
+            for u in range(np.uint64(border), np.uint64(max(width - border, 0))):
+                value, place = surface[v, u], (v - top) * CELL_PX + np.int64(u) % CELL_PX
+                free = not taken[v, u] & (1 if value > 0 else 2)
+                keys[u] = max(keys[u], np.int16(free * ((abs(value) + 1) * CELL_PX**2 - 1 - place)))
+        for column in range(columns):
+            key, cell = 0, top // CELL_PX * columns + column
+            for i in range(CELL_PX):
+                key = max(key, keys[column * CELL_PX + i])
+            freshness, spot = key // CELL_PX**2, CELL_PX**2 - 1 - key % CELL_PX**2
+            offers[cell, 0], offers[cell, 1] = column * CELL_PX + spot % CELL_PX, top + spot // CELL_PX
+            offers[cell, 2], heads[freshness] = heads[freshness], cell
+
+    found, n, tries = np.empty((most, 4)), 0, 0
+    for freshness in range(128, fresh, -1):
+        cell = heads[freshness]
+        while cell >= 0 and n < most and tries < 3 * most:
+            u, v, cell = offers[cell, 0], offers[cell, 1], offers[cell, 2]
+            polarity = 1 if surface[v, u] > 0 else 2
+            if not taken[v, u] & polarity:
+                nx, ny, coherence = edge_normal(surface, u, v)
+                tries += 1
+                if coherence > LEAST_COHERENCE:
+                    found[n, 0], found[n, 1], found[n, 2], found[n, 3] = u, v, nx, ny
+                    claim(taken, float(u), float(v), spacing_px, polarity)
+                    n += 1
+    return found[:n]
+
+
+def fresh_edges(surface: Array, spacing_px: float, most: int) -> Array:
+    """`find_edges` where neither a map nor the motion is known."""
+    return find_edges(surface, np.empty((0, 8), np.float32), spacing_px, most, FRESH)
+
+
+def triangulate(
+    frame: Frame,
+    found: Array,
+    T_world_rect: Array,
+    twist: Array,
+    misalignment: Array,
+    rectified: Rectified,
+    most_rho: float,
+) -> Array:
+    """Points for those rows of `find_edges` that match clearly, at an inverse depth of up to about `most_rho`."""
+    focal, scale = rectified.K[0, 0], rectified.focal_times_baseline
+    pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
+    widest = int(min(widest, most_rho * scale + 8))
+    shift = round(misalignment[e.ROW_SHIFT] + misalignment[e.PITCH])
+    disparity, score, margin = matching.match(frame.left, frame.right, pixels, -2, widest, shift, PATCH_HALF_PX).T
+    clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
+    pixels, normals = pixels[clear], found[clear, 2:]
+    rays = (pixels - rectified.K[:2, 2]) / focal
+    rho = np.maximum(disparity[clear] + misalignment[e.COLUMN_SHIFT] + misalignment[e.YAW], LEAST_DISPARITY_PX) / scale
+
+    # Where the motion is known, it tells the bright side more surely than the trail does.
+    moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])
+    flow = np.sum(normals * (moving[:, :2] - rays * moving[:, 2:]), axis=1)
+    values = frame.left[pixels[:, 1], pixels[:, 0]]
+    age_s = frame.decay_s * np.log(127 / np.abs(values))
+    rays += normals * np.clip(flow * age_s, -2 / focal, 2 / focal)[:, None]
+    normals[flow * values > 0] *= -1
+    rays -= normals * (np.sign(values)[:, None] * USUAL_LAG_PX / focal)
+
+    # An edge along the baseline is matched only by its surroundings; motion gives it a depth later.
+    sigma_px = DISPARITY_SIGMA_PX / np.maximum(np.abs(normals[:, 0]), 0.3)
+    return new_points(rays, normals, rho, (sigma_px / scale) ** 2, T_world_rect, focal)

@@ -1,0 +1,33 @@
+"""Keeps one moving thing from taking over the pose.
+
+Such a thing is usually near and fills a compact part of the image. Near points have the most leverage on translation,
+and a rich texture has the most points, so left alone it would outvote the background.
+"""
+
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.numerics import edges as e
+from esvo_py.rig import Rectified
+
+TILE = 0.1  # in focal lengths
+NEAR, NEAREST = 1.3, 3.0  # times the background's inverse depth: where the say starts and stops falling
+BACKGROUND_SHARE = 0.33  # of the image's area lies at least as far away as the background
+POWER = 4  # leverage grows with the square of the inverse depth; this more than undoes it
+FAR_DISPARITY_PX = 3.0  # the background counts as no further than this, or nothing would be left to measure translation
+PROVEN = 3  # keyframes
+
+
+def share_say(edges: Array, confirmed: Array, rectified: Rectified) -> Array:
+    """Each edge's weight on the pose: less in a crowd, much less if nearer than the background, and less while new."""
+    if not len(edges):
+        return np.empty(0)
+    column, row = (edges[:, : e.Y + 1] / TILE + 32).clip(0, 63).astype(int).T
+    tiles = 64 * row + column
+    counts, sums = np.bincount(tiles), np.bincount(tiles, edges[:, e.RHO])
+    used = counts > 0
+    by_area = np.sort(sums[used] / counts[used])
+    background = max(by_area[int(BACKGROUND_SHARE * len(by_area))], FAR_DISPARITY_PX / rectified.focal_times_baseline)
+    nearness = (edges[:, e.RHO] / (NEAR * background)).clip(1, NEAREST)
+    crowding = np.maximum(counts[tiles] / (2 * np.median(counts[used])), 1)
+    return 1 / (crowding * nearness ** np.where(confirmed < PROVEN, POWER + 2, POWER))

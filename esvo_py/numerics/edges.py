@@ -1,0 +1,189 @@
+"""Pairs events with the map's edges. The tracker and the mapper both measure through this file.
+
+An edge is a few pixels of a line in space. An event says where the edge was along its normal at the event's own time,
+and nothing about the direction along it.
+"""
+
+import math
+
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.numerics.jit import inline, kernel
+
+# Columns of `EdgeMap.edges`.
+X, Y, RHO = 0, 1, 2  # normalised image coordinates and inverse depth
+NX, NY = 3, 4  # the unit normal, towards the bright side
+SLOPE = 5  # change of RHO per unit of normalised length along the tangent (-NY, NX)
+LAG = 6  # pixels by which events trail the edge, as a pixel needs some contrast before it fires
+VARIANCE, RHO_VARIANCE = 7, 8  # of the position along the normal, in pixels squared, and of RHO
+SAY = 9  # up to 1: how much the edge may pull on the pose
+EDGE_COLUMNS = 10
+
+# Columns of `project`'s result; they reuse RHO, NX and NY. RHO is negative for an edge that is out of view.
+U, V, FLOW_U, FLOW_V = 0, 1, 5, 7
+
+# Columns of the sums that `observe` keeps for each edge: r is an event's distance from the edge, s its place along it.
+COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS, BY_CHANCE = range(9)
+SUM_COLUMNS = 9
+
+MISALIGNMENT_TERMS = 8
+COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
+HALF_LENGTH_PX = 2.5  # of an edge
+EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
+CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8
+DECOY_PX = 3  # beyond the gate
+LONGEST_SWEEP_PX = 40.0
+
+
+@inline
+def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float) -> tuple[float, ...]:
+    """How far each term moves a right-camera edge along (nx, ny), given its flow that way in pixels a second.
+
+    The terms are errors of cx, fx, yaw, pitch, roll, cy and fy, in pixels, and the camera's delay, in milliseconds.
+    """
+    nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
+    outward = nx * x + ny * y
+    return nx, nx * x, nx + outward * x, ny + outward * y, ny * x - nx * y, ny, ny * y, -1e-3 * flow
+
+
+@inline
+def misalignment_shift(terms: Array, x: float, y: float, nx: float, ny: float, flow: float) -> float:
+    """The sum of all terms, in pixels along (nx, ny)."""
+    b = misalignment_basis(x, y, nx, ny, flow)
+    shift = terms[0] * b[0] + terms[1] * b[1] + terms[2] * b[2] + terms[3] * b[3]
+    return shift + terms[4] * b[4] + terms[5] * b[5] + terms[6] * b[6] + terms[7] * b[7]
+
+
+@inline
+def pose_jacobian(x: float, y: float, rho: float, nx: float, ny: float, offset: float) -> tuple[float, ...]:
+    """How an edge moves along its normal, in normalised units, when the rig moves in its own frame.
+
+    (x, y) and `rho` are as seen by a camera that sits `offset` metres along the rig's x axis.
+    """
+    nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
+    nz = -(nx * x + ny * y)
+    x += offset * rho
+    return -nx * rho, -ny * rho, -nz * rho, ny - nz * y, nz * x - nx, nx * y - ny * x
+
+
+@inline
+def rotate(T: Array, x: float, y: float, z: float) -> tuple[float, float, float]:
+    """Applies the rotation part of T."""
+    return (
+        T[0, 0] * x + T[0, 1] * y + T[0, 2] * z,
+        T[1, 0] * x + T[1, 1] * y + T[1, 2] * z,
+        T[2, 0] * x + T[2, 1] * y + T[2, 2] * z,
+    )
+
+
+@kernel
+def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: Array, misalignment: Array) -> Array:
+    """Where one camera sees each edge, in pixels, and how fast it moves there. `twist` is in the rectified frame."""
+    focal, cx, cy, offset = pinhole[0], pinhole[1], pinhole[2], side * pinhole[3]
+    tx, ty, tz = T_rect_map[0, 3] - offset, T_rect_map[1, 3], T_rect_map[2, 3]
+    seen = np.empty((len(edges), 8), np.float32)
+    for i in range(len(edges)):
+        rho, slope = edges[i, RHO], edges[i, SLOPE]
+        px, py, pz = rotate(T_rect_map, edges[i, X], edges[i, Y], 1.0)
+        dx, dy, dz = rotate(T_rect_map, -edges[i, NY], edges[i, NX], 0.0)
+        scale = 1 / max(pz + rho * tz, 1e-3)
+        x, y, rho = (px + rho * tx) * scale, (py + rho * ty) * scale, rho * scale
+        dz += slope * tz
+        nx, ny = dy + slope * ty - y * dz, x * dz - dx - slope * tx
+        length = 1 / math.sqrt(nx * nx + ny * ny + 1e-12)
+
+        left_x = x + offset * rho  # the rig turns about the left camera
+        dz = twist[4] * left_x - twist[3] * y - twist[2] * rho
+        flow_u = focal * (twist[5] * y - twist[4] - twist[0] * rho - x * dz)
+        flow_v = focal * (twist[3] - twist[5] * left_x - twist[1] * rho - y * dz)
+        u, v = focal * x + cx, focal * y + cy
+        if side:
+            u += misalignment_shift(misalignment, x, y, 1.0, 0.0, flow_u)
+            v += misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
+        inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
+        seen[i, U], seen[i, V], seen[i, RHO] = u, v, rho if inside else -1
+        seen[i, NX], seen[i, NY], seen[i, LAG] = nx * length, ny * length, edges[i, LAG]
+        seen[i, FLOW_U], seen[i, FLOW_V] = flow_u, flow_v
+    return seen
+
+
+@kernel
+def sort_into_cells(events: Array, at_s: float, span_s: float, pinhole: Array) -> tuple[Array, Array]:
+    """A Slice's events within a span about `at_s`, timed from it and ordered by cell; and where each cell starts."""
+    columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
+    cells, starts = np.empty(len(events), np.uint32), np.zeros(columns * rows + 3, np.uint32)
+    for k in range(len(events)):
+        u, v, t = events[k, 0], events[k, 1], events[k, 2] - at_s + 1e-7
+        inside = (u >= 0) & (u < pinhole[4]) & (v >= 0) & (v < pinhole[5]) & (abs(t) < span_s / 2)
+        cells[k] = int(v) // CELL_HEIGHT_PX * columns + int(u) // CELL_WIDTH_PX + 1 if inside else len(starts) - 2
+        starts[cells[k] + np.uint32(1)] += 1
+    total = 0
+    for cell in range(len(starts)):
+        total += starts[cell]
+        starts[cell] = total
+    ordered = np.empty((len(events), 4), np.float32)
+    for k in range(len(events)):
+        place = starts[cells[k]]
+        starts[cells[k]] += 1
+        ordered[place, 0], ordered[place, 1] = events[k, 0], events[k, 1]
+        ordered[place, 2], ordered[place, 3] = events[k, 2] - at_s, events[k, 3]
+    return ordered, starts
+
+
+@kernel
+def observe(
+    seen: Array,
+    events: Array,
+    span: tuple[float, float],
+    gate: tuple[float, float],
+    decoys: int,
+    pinhole: Array,
+    sums: Array,
+) -> None:
+    """Adds to each edge's sums the events that it could have made: ON ones if it moves towards its dark side.
+
+    `span` is the moment of `seen` on the events' scale of time, and how long a stretch about it to use. `gate` is the
+    furthest an event may lie from the edge, and the flow in pixels a second under which its sign is not trusted.
+    Up to `decoys` edges look once more after being moved aside, to tell how many events they would find by chance.
+    """
+    events, starts = sort_into_cells(events, span[0], span[1], pinhole)
+    columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
+    gate_px, half_s, zero = np.float32(gate[0]), np.float32(span[1] / 2), np.float32(0)
+    decoy_every = len(seen) // (decoys + 1) + 1
+    for k in range(len(seen) + len(seen) // decoy_every):
+        decoy = k >= len(seen)
+        i = np.uint64((k - len(seen)) * decoy_every if decoy else k)
+        if seen[i, RHO] < 0:
+            continue
+        nx, ny, lag, flow_u, flow_v = seen[i, NX], seen[i, NY], seen[i, LAG], seen[i, FLOW_U], seen[i, FLOW_V]
+        aside = np.float32(decoy * (k % 2 * 2 - 1) * (gate_px + DECOY_PX + k % 3))
+        u, v, flow = seen[i, U] + aside * nx, seen[i, V] + aside * ny, nx * flow_u + ny * flow_v
+        barred = zero if abs(flow) < gate[1] else np.float32(math.copysign(1, flow))
+        reach, sweep = gate_px + abs(lag), np.float32(LONGEST_SWEEP_PX)
+        du = abs(nx) * reach + abs(ny) * np.float32(HALF_LENGTH_PX) + min(abs(flow_u) * half_s, sweep)
+        dv = abs(ny) * reach + abs(nx) * np.float32(HALF_LENGTH_PX) + min(abs(flow_v) * half_s, sweep)
+        left = min(max(int(u - du) // CELL_WIDTH_PX, 0), columns - 1)
+        right = min(max(int(u + du) // CELL_WIDTH_PX + 1, 0), columns)
+        count = sum_r = sum_rr = sum_t = sum_p = sum_s = sum_ss = sum_rs = zero
+        for row in range(max(int(v - dv) // CELL_HEIGHT_PX, 0), min(int(v + dv) // CELL_HEIGHT_PX + 1, rows)):
+            m, end = starts[np.uint64(row * columns + left)], starts[np.uint64(row * columns + right)]
+            while m < end:
+                t, polarity = events[m, 2], events[m, 3]
+                off_u, off_v = events[m, 0] - u - flow_u * t, events[m, 1] - v - flow_v * t
+                r, s = nx * off_u + ny * off_v - polarity * lag, nx * off_v - ny * off_u
+                w = np.float32((abs(r) < gate_px) & (abs(s) < np.float32(HALF_LENGTH_PX)) & (polarity != barred))
+                count, sum_t, sum_p = count + w, sum_t + w * t, sum_p + w * polarity
+                r, s, m = w * r, w * s, np.uint32(m + 1)
+                sum_r, sum_s, sum_rr, sum_ss, sum_rs = (
+                    sum_r + r,
+                    sum_s + s,
+                    sum_rr + r * r,
+                    sum_ss + s * s,
+                    sum_rs + r * s,
+                )
+        if decoy:
+            sums[i, BY_CHANCE] += count * decoy_every
+        else:
+            for column, value in enumerate((count, sum_r, sum_rr, sum_t, sum_p, sum_s, sum_ss, sum_rs)):
+                sums[i, column] += value
