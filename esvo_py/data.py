@@ -23,6 +23,22 @@ EVENT = np.dtype([("t", "<i8"), ("x", "<u2"), ("y", "<u2"), ("p", "u1")], align=
 # In the IMU's own axes: rad/s, and m/s² reading +g upward at rest.
 IMU = np.dtype([("t", "<i8"), ("gyro", "<f8", 3), ("accel", "<f8", 3)])
 
+# A few pixels of a line in space, as the rectified left camera sees it. Kernels read the fields as attributes.
+EDGE = np.dtype(
+    [
+        ("x", "<f4"),  # normalised image coordinates
+        ("y", "<f4"),
+        ("rho", "<f4"),  # inverse depth, 1/m
+        ("nx", "<f4"),  # the unit normal in the image, towards the bright side
+        ("ny", "<f4"),
+        ("slope", "<f4"),  # change of rho per unit of normalised length along the tangent (-ny, nx)
+        ("lag", "<f4"),  # px by which events trail the edge, because a pixel needs some contrast before it fires
+        ("variance", "<f4"),  # px², of the position along the normal
+        ("rho_variance", "<f4"),
+        ("weight", "<f4"),  # 0 to 1: how much the edge may pull on the pose
+    ]
+)
+
 
 class State(str, Enum):
     """What the tracker is doing."""
@@ -79,6 +95,15 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Quality:
+    """How well a slice's events bear out its pose. All zero where the pose was not measured."""
+
+    inlier_share: float = 0.0  # of the landmarks that should have had events, those whose events fit
+    residual_px: float = 0.0  # root mean square, over the inliers
+    landmarks: int = 0  # that had events
+
+
+@dataclass(frozen=True)
 class Motion:
     """The left camera's pose and velocity at the end of a slice."""
 
@@ -89,7 +114,8 @@ class Motion:
     twist: Array  # (6,) linear then angular velocity, in the left frame
     pose_covariance: Array  # (6, 6) position then rotation, about odom's axes
     twist_covariance: Array  # (6, 6)
-    epoch: int = 0  # changes when tracking starts afresh, so that older map points no longer line up
+    epoch: int = 0  # changes when tracking starts afresh, so that older landmarks no longer line up
+    quality: Quality = Quality()
 
     @property
     def T_world_left(self) -> Array:
@@ -102,13 +128,41 @@ class EdgeMap:
     """The local map: short pieces of edge as the rectified left camera saw them at `t_us`."""
 
     t_us: int
-    edges: Array  # (n, 10) float32; `esvo_py.numerics.edges` names the columns
+    edges: Array  # EDGE
     T_odom_rect: Array
     T_world_odom: Array
-    misalignment: Array  # how the right camera differs from its calibration; see `esvo_py.numerics.edges`
+    misalignment: Array  # how the right camera differs from its calibration; see `numerics.edges`
     decay_s: float  # of the frame; the shorter it is, the faster the image moves
     epoch: int  # of the motions that it was built from; 0 if the mapper has had none
     provisional: bool  # made from one stereo pair without poses, for the tracker to start on
+
+
+@dataclass(frozen=True)
+class Keyframe:
+    """A view that bundle adjustment has refined, with its landmarks in its own frame, so that a loop can move both."""
+
+    id: int  # counts from 0
+    t_us: int
+    piece: int  # changes after a loss in which the old map was not found: poses of different pieces are only guessed
+    T_world_rect: Array
+    edges: Array  # EDGE: the landmarks in view that several keyframes have confirmed
+    up: Array | None  # the unit vector against gravity in the rectified frame; None without an IMU
+    retired: Array  # (n, 3) float32 in the rectified frame: what joined the global cloud since the last keyframe
+
+
+Poses = dict[int, tuple[Array, Array]]  # by the end of a slice: T_world_rect, and the twist in the rectified frame
+
+
+@dataclass(frozen=True)
+class MapView:
+    """What the mapper knows at one frame. It shares nothing that the mapper changes, so another thread may use it."""
+
+    frame: Frame
+    state: State
+    T_world_rect: Array
+    poses: Poses  # of the frame's slices that were tracked; empty at rest
+    edges: Array  # EDGE: the landmarks whose depth is certain
+    row_shift_px: float  # how far below the left image's rows the right image's lie
 
 
 @dataclass(frozen=True)

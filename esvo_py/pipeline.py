@@ -55,6 +55,7 @@ class Pipeline:
                 edge_map, self._motions = self.mapper.step(frame, self._motions), []
                 if edge_map:
                     self.tracker.set_map(edge_map)
+                self.mapper.depth_stage.step(self.mapper.view())
                 self._charge("mapping")
             yield Step(motions, frame)
             self._clock = time.thread_time()

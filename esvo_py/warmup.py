@@ -5,9 +5,8 @@ from threading import Timer
 
 import numpy as np
 
-from esvo_py.data import EVENT, IMU, SLICE_US, Array, Chunk
+from esvo_py.data import EDGE, EVENT, IMU, SLICE_US, Array, Chunk
 from esvo_py.mapping.recovery import relocate
-from esvo_py.numerics.edges import EDGE_COLUMNS
 from esvo_py.numerics.geometry import transform
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Camera, Rig
@@ -35,7 +34,7 @@ def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object
     # These are needed only later: once the IMU has passed its trial, and after a loss.
     rows = imu_model.linearise(np.zeros(kalman.SIZE), np.eye(3), np.zeros(3), np.zeros(6), 0.0, np.ones(6))
     kalman.condition(np.eye(kalman.SIZE), rows)
-    edges = rng.uniform(0.1, 0.5, (60, EDGE_COLUMNS)).astype(np.float32)
+    edges = rng.uniform(0.1, 0.5, 60 * EDGE.itemsize // 4).astype(np.float32).view(EDGE)
     relocate(edges, edges, rig.rectified.pinhole)
     notice.cancel()
 

@@ -3,11 +3,9 @@
 from importlib import import_module
 from typing import Protocol
 
-from esvo_py.data import Array, DepthImage, Frame
+from esvo_py.data import DepthImage, Frame, Poses
 from esvo_py.errors import SettingsError
 from esvo_py.rig import Rectified
-
-Poses = dict[int, tuple[Array, Array]]  # by the end of a slice: T_world_rect, and the twist in the rectified frame
 
 
 class DepthMethod(Protocol):

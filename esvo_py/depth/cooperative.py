@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from esvo_py.data import Array, DepthImage, Frame
-from esvo_py.depth import Poses
+from esvo_py.data import Array, DepthImage, Frame, Poses
 from esvo_py.depth.shared import at_events, clear_peak, pixels_of
 from esvo_py.mapping.matching import widest_disparity
 from esvo_py.numerics.jit import kernel

@@ -3,8 +3,7 @@
 import cv2
 import numpy as np
 
-from esvo_py.data import Array, DepthImage, Frame
-from esvo_py.depth import Poses
+from esvo_py.data import Array, DepthImage, Frame, Poses
 from esvo_py.depth.completion import complete
 from esvo_py.depth.history import POLARITY, U_STEP, V_STEP, History, U, V
 from esvo_py.depth.shared import AGREEMENT_PX, depth_image, fresh_pixels, splat

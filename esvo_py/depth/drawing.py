@@ -16,9 +16,9 @@ def draw_edges(edges: Array, pinhole: Array) -> Array:
     for i in range(len(edges)):
         for k in range(2 * (2 * reach + 1)):
             s, across = k // 2 - reach, k % 2 - 0.5
-            u = round(focal * edges[i, e.X] + pinhole[1] - s * edges[i, e.NY] + across * edges[i, e.NX])
-            v = round(focal * edges[i, e.Y] + pinhole[2] + s * edges[i, e.NX] + across * edges[i, e.NY])
-            rho = edges[i, e.RHO] + edges[i, e.SLOPE] * s / focal
+            u = round(focal * edges[i].x + pinhole[1] - s * edges[i].ny + across * edges[i].nx)
+            v = round(focal * edges[i].y + pinhole[2] + s * edges[i].nx + across * edges[i].ny)
+            rho = edges[i].rho + edges[i].slope * s / focal
             if 0 <= u < width and 0 <= v < height and rho > 0 and not depth[v, u] < 1 / rho:
                 depth[v, u] = 1 / rho
     return depth

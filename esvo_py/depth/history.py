@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from esvo_py.data import FRAME_US, LEFT, RIGHT, Array, Frame, Slice
-from esvo_py.depth import Poses
+from esvo_py.data import FRAME_US, LEFT, RIGHT, Array, Frame, Poses, Slice
 from esvo_py.numerics.edges import rotate
 from esvo_py.numerics.geometry import inverse
 from esvo_py.numerics.jit import kernel

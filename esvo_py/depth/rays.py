@@ -5,8 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from esvo_py.data import Array, DepthImage, Frame
-from esvo_py.depth import Poses
+from esvo_py.data import Array, DepthImage, Frame, Poses
 from esvo_py.depth.history import POLARITY, U_STEP, V_STEP, History, U, V
 from esvo_py.depth.shared import clear_peak, consensus, depth_image, splat
 from esvo_py.mapping.matching import widest_disparity

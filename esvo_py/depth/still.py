@@ -3,8 +3,7 @@
 import cv2
 import numpy as np
 
-from esvo_py.data import Array, DepthImage, Frame
-from esvo_py.depth import Poses
+from esvo_py.data import Array, DepthImage, Frame, Poses
 from esvo_py.depth.shared import at_events, pixels_of
 from esvo_py.mapping import matching
 from esvo_py.numerics.jit import kernel

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from esvo_py.data import FRAME_US, LEFT, RIGHT, SLICE_US, Array, Frame, Slice
-from esvo_py.depth import Poses
+from esvo_py.data import FRAME_US, LEFT, RIGHT, SLICE_US, Array, Frame, Keyframe, Poses, Slice
 from esvo_py.mapping import initialisation, landmarks
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.health import judge
@@ -14,7 +13,7 @@ from esvo_py.mapping.recovery import relocate
 from esvo_py.mapping.weights import share_say
 from esvo_py.mapping.window import Window
 from esvo_py.numerics import edges as e
-from esvo_py.numerics.geometry import inverse, moved
+from esvo_py.numerics.geometry import apply, inverse, moved
 from esvo_py.rig import Rectified
 from esvo_py.settings import Settings
 
@@ -40,17 +39,20 @@ class BlockMapper:
         self._budget, self._poses_fixed = settings.edge_points, poses_fixed
         capacity = 3 * settings.edge_points
         self._points = np.zeros(capacity, landmarks.POINT)
-        self._sums = np.zeros((2, capacity, e.SUM_COLUMNS), np.float32)
+        self._sums = np.zeros((2, capacity), e.EVENT_SUMS)
         self._since_keyframe: list[tuple[Array, Array]] = []  # the pose and twist at the end of each slice
         self._travel, self._spacing_px, self._searches = 0.0, LEAST_SPACING_PX, 0
         self.window = Window(capacity, rectified)
+        self.keyframe: Keyframe | None = None  # the one that the last step made
+        self.piece, self._keyframes, self._retired = 0, 0, [np.empty((0, 3))]
         self._look_from(np.eye(4))
 
     def step(self, frame: Frame, poses: Poses) -> Array:
         """Takes a frame and the poses of its slices. Returns the correction to apply, from the left, to all poses."""
         self._watch([piece for piece in frame.slices if piece.t_us in poses], poses)
         due = self._keyframe_is_due()
-        correction = self._make_keyframe() if due else np.eye(4)
+        self.keyframe = None
+        correction = self._make_keyframe(frame.t_us) if due else np.eye(4)
         T_world_rect, twist = poses[frame.t_us]
         self._look_from(correction @ T_world_rect)
         if due or len(self.window) < YOUNG_KEYFRAMES or self._travel > KEYFRAME_TRAVEL:
@@ -64,7 +66,7 @@ class BlockMapper:
             frame, found, np.eye(4), twist, self.window.misalignment, self._rectified, np.inf
         )
         edges = landmarks.view(born, np.eye(4), self._pinhole)[1]
-        edges[:, e.SAY] = share_say(edges, np.zeros(len(edges)), self._rectified)
+        edges["weight"] = share_say(edges, np.zeros(len(edges)), self._rectified)
         return edges
 
     def recover(self, frame: Frame, T_world_rect: Array, twist: Array) -> Array | None:
@@ -79,13 +81,14 @@ class BlockMapper:
                 return self._T_world_rect @ inverse(T_world_rect)
         self._remove(np.flatnonzero(self._points["health"] > 0))
         self.window.clear()
+        self.piece += 1
         self._look_from(T_world_rect)
         return None
 
     def trusted_edges(self, T_world_rect: Array) -> Array:
         """The edges whose depth is worth showing, as seen from a pose."""
         slots, edges = landmarks.view(self._points, inverse(T_world_rect), self._pinhole)
-        return edges[self._points["trusted"][slots] > 0]
+        return edges.compress(self._points["trusted"][slots] > 0)
 
     def local_points(self) -> Array:
         """The trusted points that are still being refined, in the world."""
@@ -103,8 +106,8 @@ class BlockMapper:
 
     def _watch(self, slices: list[Slice], poses: Poses) -> None:
         """Pairs the events with the points."""
-        sums = np.zeros((2, len(self._slots), e.SUM_COLUMNS), np.float32)
-        rho = float(self.edges[:, e.RHO].mean()) if len(self.edges) else 0.0
+        sums = np.zeros((2, len(self._slots)), e.EVENT_SUMS)
+        rho = float(self.edges["rho"].mean()) if len(self.edges) else 0.0
         self._since_keyframe += [poses[piece.t_us] for piece in slices]
         flow = math.hypot(*poses[slices[-1].t_us][1] * (rho, rho, rho, 1, 1, 1))
         self._travel += flow * SLICE_S * len(slices)
@@ -127,18 +130,18 @@ class BlockMapper:
         far_enough = self._travel >= (KEYFRAME_TRAVEL / 2 if young else KEYFRAME_TRAVEL)
         return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and far_enough)
 
-    def _make_keyframe(self) -> Array:
+    def _make_keyframe(self, now_us: int) -> Array:
         """Refines poses and points with what was seen since the last one. Returns the correction of the poses."""
         T_world_rect, twist = self._since_keyframe[(len(self._since_keyframe) - 1) // 2]
-        span_s = len(self._since_keyframe) * SLICE_S
+        span_s, t_us = len(self._since_keyframe) * SLICE_S, now_us - len(self._since_keyframe) // 2 * SLICE_US
         self._since_keyframe, self._travel = [], 0.0
         self._look_from(T_world_rect)
         slots, sums = self._slots, self._sums.take(self._slots, axis=1)
         self._sums[:] = 0
-        if not sums.any():
+        if not sums["count"].any():
             return np.eye(4)
 
-        seen, typical_rho = self._project(T_world_rect, twist), float(np.median(self.edges[:, e.RHO]))
+        seen, typical_rho = self._project(T_world_rect, twist), float(np.median(self.edges["rho"]))
         self.window.add(T_world_rect, slots, seen, sums, typical_rho)
         for side in (LEFT, RIGHT):
             landmarks.steer(self._points, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole)
@@ -146,22 +149,27 @@ class BlockMapper:
         T_refined = self.window.refine_poses(self._points, typical_rho, self._poses_fixed)
         errors_px = self.window.refine_points(self._points, slots)
 
-        judge(self._points, slots, np.array(seen), sums[..., e.COUNT], errors_px.T, span_s)
+        judge(self._points, slots, np.stack(seen), sums["count"], errors_px.T, span_s)
         unseen = np.flatnonzero((self.window.sighting_counts == 0) & (self._points["health"] > 0))
         self._remove(np.union1d(slots[self._points["health"][slots] < 1], unseen))
-        self._trust(*landmarks.view(self._points, inverse(T_refined), self._pinhole))
+        slots, edges = landmarks.view(self._points, inverse(T_refined), self._pinhole)
+        self._trust(slots, edges)
+        edges = edges.compress((self._points["confirmed"][slots] > 1) & (self._points["health"][slots] > 0))
+        retired = apply(inverse(T_refined), np.concatenate(self._retired)).astype(np.float32)
+        self.keyframe = Keyframe(self._keyframes, t_us, self.piece, T_refined, edges, None, retired)
+        self._keyframes, self._retired = self._keyframes + 1, [np.empty((0, 3))]
         return T_refined @ inverse(T_world_rect)
 
     def _trust(self, slots: Array, edges: Array) -> None:
         confirmed = self._points["confirmed"][slots]
-        sure = (confirmed > 0) & (edges[:, e.RHO_VARIANCE] < (TRUSTED_SIGMA * edges[:, e.RHO]) ** 2)
+        sure = (confirmed > 0) & (edges["rho_variance"] < (TRUSTED_SIGMA * edges["rho"]) ** 2)
         agreed, doubled = compare_neighbours(edges, sure, confirmed, self._pinhole)
         self._points["trusted"][slots] = agreed & ~doubled
         self._remove(slots[doubled])
 
     def _add_points(self, frame: Frame, twist: Array) -> None:
         seen = e.project(self.edges, np.eye(4), twist, LEFT, self._pinhole, self.window.misalignment)
-        in_view = self._slots[seen[:, e.RHO] >= 0]
+        in_view = self._slots[seen["rho"] >= 0]
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
         fresh = initialisation.RECENT if frame.slices[-1].structure > initialisation.CLEAN else initialisation.FRESH
@@ -171,7 +179,7 @@ class BlockMapper:
 
         self._searches += 1
         narrow = len(in_view) > 100 and self._searches % FULL_SEARCH_EVERY
-        most_rho = 1.3 * np.partition(seen[:, e.RHO], -len(seen) // 100)[-len(seen) // 100] if narrow else np.inf
+        most_rho = 1.3 * np.partition(seen["rho"], -len(seen) // 100)[-len(seen) // 100] if narrow else np.inf
         misalignment = self.window.misalignment
         born = initialisation.triangulate(
             frame, found, self._T_world_rect, twist, misalignment, self._rectified, most_rho
@@ -185,12 +193,14 @@ class BlockMapper:
         self._points[np.flatnonzero(health < 1)[: len(born)]] = born
         self._look_from(self._T_world_rect)
         say = share_say(self.edges, self._points["confirmed"][self._slots], self._rectified)
-        self._points["say"][self._slots] = self.edges[:, e.SAY] = say
+        self._points["say"][self._slots] = self.edges["weight"] = say
 
     def _remove(self, slots: Array) -> None:
         """Trusted points go to the global cloud, unless they failed young: the old ones that fail are mostly hidden."""
         health, confirmed, trusted = (self._points[name][slots] for name in ("health", "confirmed", "trusted"))
-        self._cloud.add(landmarks.positions(self._points, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))]))
+        retired = landmarks.positions(self._points, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))])
+        self._cloud.add(retired)
+        self._retired.append(retired)
         self._points["health"][slots] = 0
         self._sums[:, slots] = 0
         self.window.forget(slots)

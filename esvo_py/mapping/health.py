@@ -3,7 +3,6 @@
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.numerics import edges as e
 
 FITS_PX = 0.5
 EXPECTED_EVENTS = 4  # a point that should have had this many, and does not fit, is in doubt
@@ -15,8 +14,8 @@ def judge(points: Array, slots: Array, seen: Array, counts: Array, errors_px: Ar
 
     An edge that moves along itself makes no events, so their lack counts only as far as it moved across.
     """
-    visible = seen[..., e.RHO] >= 0
-    travel_px = np.abs(seen[..., e.NX] * seen[..., e.FLOW_U] + seen[..., e.NY] * seen[..., e.FLOW_V]) * span_s
+    visible = seen["rho"] >= 0
+    travel_px = np.abs(seen["nx"] * seen["flow_u"] + seen["ny"] * seen["flow_v"]) * span_s
     per_px = [np.median(n[n > 0] / (px[n > 0] + 0.1)) if n.any() else 0 for n, px in zip(counts, travel_px)]
     fits = errors_px < FITS_PX
     confirmed = fits[0] & (fits[1] | ~visible[1])

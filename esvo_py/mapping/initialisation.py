@@ -57,10 +57,10 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
     height, width = surface.shape
     taken = np.zeros((height, width), np.uint8)
     for i in range(len(seen)):
-        if seen[i, e.RHO] >= 0:
-            flow = seen[i, e.NX] * seen[i, e.FLOW_U] + seen[i, e.NY] * seen[i, e.FLOW_V]
-            sideways = abs(flow) < 0.2 * math.hypot(seen[i, e.FLOW_U], seen[i, e.FLOW_V])
-            claim(taken, seen[i, e.U], seen[i, e.V], spacing_px, 3 if sideways else 1 if flow < 0 else 2)
+        if seen[i].rho >= 0:
+            flow = seen[i].nx * seen[i].flow_u + seen[i].ny * seen[i].flow_v
+            sideways = abs(flow) < 0.2 * math.hypot(seen[i].flow_u, seen[i].flow_v)
+            claim(taken, seen[i].u, seen[i].v, spacing_px, 3 if sideways else 1 if flow < 0 else 2)
 
     # Each cell offers its freshest free pixel, on a linked list for that freshness.
     border = PATCH_HALF_PX + 1
@@ -100,7 +100,7 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
 
 def fresh_edges(surface: Array, spacing_px: float, most: int) -> Array:
     """`find_edges` where neither a map nor the motion is known."""
-    return find_edges(surface, np.empty((0, 8), np.float32), spacing_px, most, FRESH)
+    return find_edges(surface, np.empty(0, e.PROJECTION), spacing_px, most, FRESH)
 
 
 def triangulate(

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from esvo_py.data import Array
+from esvo_py.data import EDGE, Array
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.edges import rotate
 from esvo_py.numerics.jit import inline, kernel
@@ -27,6 +27,7 @@ POINT = np.dtype(
         ("trusted", "i8"),  # its depth is sure, and like that of its neighbours
     ]
 )
+SUM_FIELDS = e.EVENT_SUMS.itemsize // 4  # all are float32
 USUAL_LAG_PX = 0.25
 VIEW_MARGIN = 0.15  # of the focal length; points this far outside the image may enter it before the next map
 TURN_WEIGHT = 1 / 0.2**2
@@ -61,18 +62,19 @@ def new_points(
 
 
 def positions(points: Array, slots: Array) -> Array:
-    """World coordinates of the points in `slots`, (n, 3) float32."""
+    """World coordinates of the points in `slots`, (n, 3)."""
     origin, ray, across, shift, rho = (points[name][slots] for name in ("origin", "ray", "across", "shift", "rho"))
-    return (origin + (ray + shift[:, None] * across) / rho[:, None]).astype(np.float32)
+    return origin + (ray + shift[:, None] * across) / rho[:, None]
 
 
 @kernel
 def add_sums(totals: Array, slots: Array, sums: Array) -> None:
     """`totals[:, slots] += sums`, ten times as fast."""
     for side in range(2):
+        total, more = totals[side].view(np.float32), sums[side].view(np.float32)
         for i in range(len(slots)):
-            for column in range(e.SUM_COLUMNS):
-                totals[side, slots[i], column] += sums[side, i, column]
+            for field in range(SUM_FIELDS):
+                total[slots[i] * SUM_FIELDS + field] += more[i * SUM_FIELDS + field]
 
 
 @kernel
@@ -81,7 +83,7 @@ def view(points: Array, T_rect_world: Array, pinhole: Array) -> tuple[Array, Arr
     focal = pinhole[0]
     left, top = -pinhole[1] / focal - VIEW_MARGIN, -pinhole[2] / focal - VIEW_MARGIN
     right, bottom = (pinhole[4] - pinhole[1]) / focal + VIEW_MARGIN, (pinhole[5] - pinhole[2]) / focal + VIEW_MARGIN
-    slots, edges, n = np.empty(len(points), np.int64), np.empty((len(points), e.EDGE_COLUMNS), np.float32), 0
+    slots, edges, n = np.empty(len(points), np.int64), np.empty(len(points), EDGE), 0
     for slot in range(len(points)):
         point = points[slot]
         if point.health < 1:
@@ -99,11 +101,11 @@ def view(points: Array, T_rect_world: Array, pinhole: Array) -> tuple[Array, Arr
         by_shift = (nx * (ax - x * az) + ny * (ay - y * az)) * focal / z
         by_rho = (nx * (ox - x * oz) + ny * (oy - y * oz)) * focal / z
         c = point.covariance
-        edges[n, e.X], edges[n, e.Y], edges[n, e.RHO], edges[n, e.NX], edges[n, e.NY] = x, y, rho, nx, ny
-        edges[n, e.SLOPE], edges[n, e.LAG] = (point.slope - rho * dz) / length, point.lag
-        edges[n, e.VARIANCE] = by_shift * (by_shift * c[0] + 2 * by_rho * c[1]) + by_rho * by_rho * c[2]
-        edges[n, e.RHO_VARIANCE] = c[2] * ((1 - rho * oz) / z) ** 2
-        slots[n], edges[n, e.SAY] = slot, point.say
+        edges[n].x, edges[n].y, edges[n].rho, edges[n].nx, edges[n].ny = x, y, rho, nx, ny
+        edges[n].slope, edges[n].lag = (point.slope - rho * dz) / length, point.lag
+        edges[n].variance = by_shift * (by_shift * c[0] + 2 * by_rho * c[1]) + by_rho * by_rho * c[2]
+        edges[n].rho_variance = c[2] * ((1 - rho * oz) / z) ** 2
+        slots[n], edges[n].weight = slot, point.say
         n += 1
     return slots[:n], edges[:n]
 
@@ -114,13 +116,13 @@ def steer(
 ) -> None:
     """Refines each edge's direction in space from how its events' distances grow along it in one camera."""
     for i in range(len(slots)):
-        point, count = points[slots[i]], sums[i, e.COUNT]
+        point, count = points[slots[i]], sums[i].count
         if count < 3:
             continue
-        spread = sums[i, e.SUM_SS] - sums[i, e.SUM_S] ** 2 / count + 1e-6
-        tilt = (sums[i, e.SUM_RS] - sums[i, e.SUM_R] * sums[i, e.SUM_S] / count) / spread
+        spread = sums[i].ss - sums[i].s ** 2 / count + 1e-6
+        tilt = (sums[i].rs - sums[i].r * sums[i].s / count) / spread
         weight = 1 / (e.EVENT_VARIANCE / spread + 0.03**2)
-        nx, ny = seen[i, e.NX] + tilt * seen[i, e.NY], seen[i, e.NY] - tilt * seen[i, e.NX]
+        nx, ny = seen[i].nx + tilt * seen[i].ny, seen[i].ny - tilt * seen[i].nx
 
         # The edge must lie in the plane through the camera and the line that the events drew.
         x, y, z, ax, ay, az, ox, oy, oz = to_camera(T_rect_world, point, side * pinhole[3])

@@ -3,7 +3,6 @@
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.numerics import edges as e
 from esvo_py.numerics.jit import kernel
 
 AGREEMENT = 0.03  # of the depth
@@ -22,8 +21,8 @@ def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -
     heads, following = np.full((CELLS, CELLS), -1, np.int32), np.empty(len(edges), np.int32)
     places = np.empty((len(edges), 2), np.int32)
     for i in range(len(edges)):
-        for axis in (e.X, e.Y):
-            places[i, axis] = min(max(int(edges[i, axis] / reach + CELLS / 2), 1), CELLS - 2)
+        for axis, coordinate in enumerate((edges[i].x, edges[i].y)):
+            places[i, axis] = min(max(int(coordinate / reach + CELLS / 2), 1), CELLS - 2)
         following[i], heads[places[i, 0], places[i, 1]] = heads[places[i, 0], places[i, 1]], i
     agreed, doubled = np.zeros(len(edges), np.bool_), np.zeros(len(edges), np.bool_)
     for i in range(len(edges)):
@@ -31,14 +30,14 @@ def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -
         for cell in range(9):
             j = heads[places[i, 0] + cell // 3 - 1, places[i, 1] + cell % 3 - 1]
             while j >= 0:
-                squared = (edges[j, e.X] - edges[i, e.X]) ** 2 + (edges[j, e.Y] - edges[i, e.Y]) ** 2
+                squared = (edges[j].x - edges[i].x) ** 2 + (edges[j].y - edges[i].y) ** 2
                 near = (squared < reach**2) & sure[j] & (j != i)
                 nearby += near
-                alike += near & (abs(edges[j, e.RHO] - edges[i, e.RHO]) < AGREEMENT * edges[i, e.RHO])
+                alike += near & (abs(edges[j].rho - edges[i].rho) < AGREEMENT * edges[i].rho)
                 if squared < (SAME_PLACE_PX / pinhole[0]) ** 2 and (
                     rank[j] > rank[i] or (rank[j] == rank[i] and j < i)
                 ):
-                    doubled[i] |= edges[j, e.NX] * edges[i, e.NX] + edges[j, e.NY] * edges[i, e.NY] > 0.8
+                    doubled[i] |= edges[j].nx * edges[i].nx + edges[j].ny * edges[i].ny > 0.8
                 j = following[j]
         agreed[i] = sure[i] and alike >= 2 and 3 * alike >= nearby
     return agreed, doubled

@@ -23,10 +23,10 @@ def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:
     if min(len(old), len(fresh)) < 50:
         return None
     old, fresh = old[:: len(old) // MOST_OLD + 1].copy(), fresh[:: len(fresh) // MOST_FRESH + 1].copy()
-    alike = fresh[:, e.NX : e.NY + 1] @ old[:, e.NX : e.NY + 1].T > 0.95
-    alike &= np.abs(np.log(fresh[:, e.RHO, None] / old[:, e.RHO])) < 0.2
+    alike = e.normals(fresh) @ e.normals(old).T > 0.95
+    alike &= np.abs(np.log(fresh["rho"][:, None] / old["rho"])) < 0.2
     i, j = np.nonzero(alike)
-    turns = np.arctan(old[j, : e.Y + 1]) - np.arctan(fresh[i, : e.Y + 1])
+    turns = np.arctan(e.rays(old)[j]) - np.arctan(e.rays(fresh)[i])
     counts = np.histogram2d(turns[:, 0], turns[:, 1], BINS, [(-SEARCH, SEARCH)] * 2)[0]
     votes = cv2.GaussianBlur(counts, (0, 0), 0.7) - cv2.GaussianBlur(counts, (0, 0), 4)
     peaks = np.argsort(-(votes * (votes == cv2.dilate(votes, np.ones((3, 3))))), axis=None)[:GUESSES]
@@ -57,15 +57,15 @@ def _closest(seen: Array, targets: Array, gate_px: float, pinhole: Array) -> Arr
     for k in range(len(targets)):
         least = np.inf
         for i in range(len(seen)):
-            du, dv = targets[k, e.U] - seen[i, e.U], targets[k, e.V] - seen[i, e.V]
+            du, dv = targets[k].u - seen[i].u, targets[k].v - seen[i].v
             if du * du + dv * dv >= min(least, (gate_px + e.HALF_LENGTH_PX) ** 2):
                 continue
-            nx, ny, rho = seen[i, e.NX], seen[i, e.NY], np.float64(seen[i, e.RHO])
-            parallel = nx * targets[k, e.NX] + ny * targets[k, e.NY] > 0.85
-            as_far = abs(rho - targets[k, e.RHO]) < 0.1 * rho + 0.7 / (focal * pinhole[3])
+            nx, ny, rho = seen[i].nx, seen[i].ny, np.float64(seen[i].rho)
+            parallel = nx * targets[k].nx + ny * targets[k].ny > 0.85
+            as_far = abs(rho - targets[k].rho) < 0.1 * rho + 0.7 / (focal * pinhole[3])
             if parallel and as_far and abs(nx * du + ny * dv) < gate_px:
                 least = du * du + dv * dv
-                x, y = (seen[i, e.U] - pinhole[1]) / focal, (seen[i, e.V] - pinhole[2]) / focal
+                x, y = (seen[i].u - pinhole[1]) / focal, (seen[i].v - pinhole[2]) / focal
                 by_pose = e.pose_jacobian(x, y, rho, nx, ny, 0.0)
                 for j in range(6):
                     rows[n, j] = focal * by_pose[j]

@@ -1,24 +1,21 @@
 """The second stage: frames and poses in; the tracker's map, depth images and clouds out."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from esvo_py import depth as methods
-from esvo_py.calibration.alignment import MISALIGNED_PX, realigned, survey
-from esvo_py.data import Array, DepthImage, EdgeMap, Finding, Frame, Motion, State
-from esvo_py.depth.drawing import draw_edges
+from esvo_py.calibration.alignment import MISALIGNED_PX, survey
+from esvo_py.data import Array, DepthImage, EdgeMap, Finding, Frame, Keyframe, MapView, Motion, Poses, State
+from esvo_py.depth.stage import DepthStage
 from esvo_py.mapping.block import BlockMapper
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.numerics import edges as e
-from esvo_py.numerics.geometry import R_BODY_OPTICAL, apply, rigid, rotate_twist, transform
+from esvo_py.numerics.geometry import R_BODY_OPTICAL, rigid, rotate_twist, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking.given import standing
 
 RESURVEY_US = 250_000
-POINTS_PER_IMAGE = 5000
 LEAST_DISPARITY_PX = 1.5
 
 
@@ -29,18 +26,17 @@ class Mapper:
         self._rectified, self._poses = rig.rectified, poses
         self._cloud = Cloud(settings.map_points, rig.baseline_m / 10)
         self._block = BlockMapper(rig.rectified, settings, self._cloud, poses_fixed=poses != "tracked")
-        self._method = methods.create(settings.mapper, rig.rectified, still=poses == "static")
-        self._image: DepthImage | None = None
-        self._image_points = np.empty((0, 3), np.float32)
+        self.depth_stage = DepthStage(rig, settings, poses)
+        self.keyframe: Keyframe | None = None  # the one that the last step made
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
         self._T_world_odom = np.eye(4)
         self._epoch = self._gaps = self._resurvey_us = 0
-        self._posed_us: int | None = None  # the last frame's time, if its pose is known
-        self._surveyed = self._swapped = self._fresh = False
+        self._posed: tuple[Frame, State, Poses] | None = None  # the last frame, if its pose is known
+        self._surveyed = self._swapped = False
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
-        self._posed_us, self._fresh = None, False
+        self._posed = self.keyframe = None
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
         if not self._surveyed and has_edges and len(frame.slices[-1].right):
             self._survey(frame)
@@ -56,29 +52,33 @@ class Mapper:
             if has_edges and self._poses == "tracked":
                 return self._edge_map(frame, self._block.provisional_edges(frame, np.zeros(6)), True)
             return None
-        self._posed_us = frame.t_us
-        if last.state == State.HOLDING:
-            self._fresh = True  # nothing has moved, so the last image still holds
+        tracked = [m for m in motions if last.state == m.state == State.TRACKING and m.epoch == last.epoch]
+        if tracked and not self.depth_stage.makes_cloud:
+            correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in tracked})
+            self._T_world_odom, self.keyframe = rigid(correction @ self._T_world_odom), self._block.keyframe
+        self._posed = frame, last.state, {motion.t_us: self._pose(motion) for motion in tracked}
+        return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
+
+    def view(self) -> MapView | None:
+        """What `depth_stage.step` takes for the last frame; None if that frame's pose is unknown."""
+        if self._posed is None:
             return None
-        self._map(frame, [m for m in motions if m.state == State.TRACKING and m.epoch == last.epoch])
-        return self._edge_map(frame, self._block.edges, False) if self._poses == "tracked" else None
+        (frame, state, poses), T_world_rect = self._posed, self._T_world_odom @ self._T_odom_rect
+        edges = self._block.trusted_edges(T_world_rect)
+        return MapView(frame, state, T_world_rect, poses, edges, self.misalignment_px)
 
     def depth(self) -> DepthImage | None:
-        """The depth at the last frame, or None if its pose is unknown or the method made no image of it."""
-        if self._posed_us is None:
-            return None
-        if self._method:
-            return replace(self._image, t_us=self._posed_us) if self._image and self._fresh else None
-        edges = self._block.trusted_edges(self._T_world_odom @ self._T_odom_rect)
-        return DepthImage(self._posed_us, draw_edges(edges, self._rectified.pinhole))
+        """The depth at the last view that `depth_stage` was given, or None if it has no image of it."""
+        return self.depth_stage.image()
 
     def local_points(self) -> Array:
-        """The points that are still being refined: (n, 3) float32, in the world."""
-        return np.concatenate([self._block.local_points(), self._image_points])
+        """The points that are still being refined: (n, 3), in the world."""
+        return self.depth_stage.points if self.depth_stage.makes_cloud else self._block.local_points()
 
     def global_points(self) -> Array:
-        """The whole map, of bounded size: (n, 3) float32, in the world."""
-        return self._cloud.including(self.local_points())
+        """The whole map, of bounded size: (n, 3), in the world."""
+        cloud = self.depth_stage.cloud if self.depth_stage.makes_cloud else self._cloud
+        return cloud.including(self.local_points())
 
     @property
     def misalignment_px(self) -> float:
@@ -98,23 +98,11 @@ class Mapper:
             message = f"the right image lies {self.misalignment_px:+.1f} px off the left one's rows; calibrate again"
             found.append(Finding("misaligned", message))
         if len(self._block.edges):
-            disparity = np.median(self._block.edges[:, e.RHO]) * self._rectified.focal_times_baseline
+            disparity = np.median(self._block.edges["rho"]) * self._rectified.focal_times_baseline
             if disparity < LEAST_DISPARITY_PX:
                 what = f"the median disparity is {disparity:.1f} px, so depth and scale are unsure"
                 found.append(Finding("short_baseline", f"{what}; widen the baseline"))
         return found
-
-    def _map(self, frame: Frame, motions: list[Motion]) -> None:
-        """The tracker needs the block mapper, whichever method makes the depth images."""
-        if self._method is None or self._poses == "tracked":
-            correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in motions})
-            self._T_world_odom = rigid(correction @ self._T_world_odom)
-        if self._method:
-            poses = {motion.t_us: self._pose(motion) for motion in motions}
-            if image := self._method.step(realigned(frame, self.misalignment_px), poses):
-                self._image, self._fresh = image, True
-                if self._poses != "tracked":
-                    self._keep_points(image)
 
     def _survey(self, frame: Frame) -> None:
         if self._poses != "tracked" and frame.t_us < self._resurvey_us:  # only the tracker waits for the answer
@@ -137,16 +125,6 @@ class Mapper:
                 self._gaps += 1
             else:
                 self._T_world_odom = rigid(correction @ self._T_world_odom)
-
-    def _keep_points(self, image: DepthImage) -> None:
-        """Without the block mapper, the clouds are made of measured pixels. A still rig keeps nothing old."""
-        if self._poses != "static":
-            self._cloud.add(self._image_points)
-        v, u = np.nonzero(image.depth > 0 if image.confidence is None else image.confidence > 0)
-        v, u = (index[:: len(index) // POINTS_PER_IMAGE + 1] for index in (v, u))
-        rays = np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(self._rectified.K).T
-        in_camera = rays * image.depth[v, u, None]
-        self._image_points = apply(self._T_world_odom @ self._T_odom_rect, in_camera).astype(np.float32)
 
     def _pose(self, motion: Motion) -> tuple[Array, Array]:
         T_world_rect = self._T_world_odom @ motion.T_odom_left @ self._rectified.T_left_rect

@@ -22,12 +22,12 @@ def share_say(edges: Array, confirmed: Array, rectified: Rectified) -> Array:
     """Each edge's weight on the pose: less in a crowd, much less if nearer than the background, and less while new."""
     if not len(edges):
         return np.empty(0)
-    column, row = (edges[:, : e.Y + 1] / TILE + 32).clip(0, 63).astype(int).T
+    column, row = (e.rays(edges) / TILE + 32).clip(0, 63).astype(int).T
     tiles = 64 * row + column
-    counts, sums = np.bincount(tiles), np.bincount(tiles, edges[:, e.RHO])
+    counts, sums = np.bincount(tiles), np.bincount(tiles, edges["rho"])
     used = counts > 0
     by_area = np.sort(sums[used] / counts[used])
     background = max(by_area[int(BACKGROUND_SHARE * len(by_area))], FAR_DISPARITY_PX / rectified.focal_times_baseline)
-    nearness = (edges[:, e.RHO] / (NEAR * background)).clip(1, NEAREST)
+    nearness = (edges["rho"] / (NEAR * background)).clip(1, NEAREST)
     crowding = np.maximum(counts[tiles] / (2 * np.median(counts[used])), 1)
     return 1 / (crowding * nearness ** np.where(confirmed < PROVEN, POWER + 2, POWER))

@@ -47,11 +47,11 @@ class Window:
         self._order.append(keyframe)
         self._T_rect_world[keyframe] = inverse(T_world_rect)
         for side in (0, 1):
-            count = np.maximum(sums[side, :, e.COUNT], 1)
-            distance, polarity = sums[side, :, e.SUM_R] / count, sums[side, :, e.SUM_POLARITY] / count
-            scatter = sums[side, :, e.SUM_RR] / count - distance**2
-            good = (count > 1) & (scatter < WIDEST_SCATTER_PX**2) & (seen[side][:, e.RHO] >= 0)
-            u, v, _, nx, ny, flow_u, lag, flow_v = seen[side].T
+            count = np.maximum(sums[side]["count"], 1)
+            distance, polarity = sums[side]["r"] / count, sums[side]["polarity"] / count
+            scatter = sums[side]["rr"] / count - distance**2
+            good = (count > 1) & (scatter < WIDEST_SCATTER_PX**2) & (seen[side]["rho"] >= 0)
+            u, v, _, nx, ny, lag, flow_u, flow_v = (seen[side][name] for name in e.PROJECTION.names or ())
             position = nx * (u - self._pinhole[1]) + ny * (v - self._pinhole[2]) + polarity * lag + distance
             weight = 1 / (e.EVENT_VARIANCE / count + SIGHTING_VARIANCE)
             rows = np.column_stack([nx, ny, position, weight, polarity, nx * flow_u + ny * flow_v])

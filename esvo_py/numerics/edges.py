@@ -11,21 +11,12 @@ import numpy as np
 from esvo_py.data import Array
 from esvo_py.numerics.jit import inline, kernel
 
-# Columns of `EdgeMap.edges`.
-X, Y, RHO = 0, 1, 2  # normalised image coordinates and inverse depth
-NX, NY = 3, 4  # the unit normal, towards the bright side
-SLOPE = 5  # change of RHO per unit of normalised length along the tangent (-NY, NX)
-LAG = 6  # pixels by which events trail the edge, as a pixel needs some contrast before it fires
-VARIANCE, RHO_VARIANCE = 7, 8  # of the position along the normal, in pixels squared, and of RHO
-SAY = 9  # up to 1: how much the edge may pull on the pose
-EDGE_COLUMNS = 10
+# Where one camera sees an edge (u, v, in px) and how fast it moves there (px/s). rho is negative if it is out of view.
+PROJECTION = np.dtype([(name, "<f4") for name in ("u", "v", "rho", "nx", "ny", "lag", "flow_u", "flow_v")])
 
-# Columns of `project`'s result; they reuse RHO, NX and NY. RHO is negative for an edge that is out of view.
-U, V, FLOW_U, FLOW_V = 0, 1, 5, 7
-
-# Columns of the sums that `observe` keeps for each edge: r is an event's distance from the edge, s its place along it.
-COUNT, SUM_R, SUM_RR, SUM_T, SUM_POLARITY, SUM_S, SUM_SS, SUM_RS, BY_CHANCE = range(9)
-SUM_COLUMNS = 9
+# Sums over the events that `observe` pairs with an edge: r is an event's residual along the normal, s its place along
+# the edge and t its time. `by_chance` counts the events that the edge's null probe found.
+EVENT_SUMS = np.dtype([(name, "<f4") for name in ("count", "r", "rr", "t", "polarity", "s", "ss", "rs", "by_chance")])
 
 MISALIGNMENT_TERMS = 8
 COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
@@ -34,6 +25,16 @@ EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
 CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8
 DECOY_PX = 3  # beyond the gate
 LONGEST_SWEEP_PX = 40.0
+
+
+def rays(edges: Array) -> Array:
+    """The normalised image coordinates (n, 2) of EDGE records."""
+    return np.column_stack([edges["x"], edges["y"]])
+
+
+def normals(edges: Array) -> Array:
+    """The unit normals (n, 2) of EDGE or PROJECTION records."""
+    return np.column_stack([edges["nx"], edges["ny"]])
 
 
 @inline
@@ -82,11 +83,11 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
     """Where one camera sees each edge, in pixels, and how fast it moves there. `twist` is in the rectified frame."""
     focal, cx, cy, offset = pinhole[0], pinhole[1], pinhole[2], side * pinhole[3]
     tx, ty, tz = T_rect_map[0, 3] - offset, T_rect_map[1, 3], T_rect_map[2, 3]
-    seen = np.empty((len(edges), 8), np.float32)
+    seen = np.empty(len(edges), PROJECTION)
     for i in range(len(edges)):
-        rho, slope = edges[i, RHO], edges[i, SLOPE]
-        px, py, pz = rotate(T_rect_map, edges[i, X], edges[i, Y], 1.0)
-        dx, dy, dz = rotate(T_rect_map, -edges[i, NY], edges[i, NX], 0.0)
+        rho, slope = edges[i].rho, edges[i].slope
+        px, py, pz = rotate(T_rect_map, edges[i].x, edges[i].y, 1.0)
+        dx, dy, dz = rotate(T_rect_map, -edges[i].ny, edges[i].nx, 0.0)
         scale = 1 / max(pz + rho * tz, 1e-3)
         x, y, rho = (px + rho * tx) * scale, (py + rho * ty) * scale, rho * scale
         dz += slope * tz
@@ -102,9 +103,9 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
             u += misalignment_shift(misalignment, x, y, 1.0, 0.0, flow_u)
             v += misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
         inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
-        seen[i, U], seen[i, V], seen[i, RHO] = u, v, rho if inside else -1
-        seen[i, NX], seen[i, NY], seen[i, LAG] = nx * length, ny * length, edges[i, LAG]
-        seen[i, FLOW_U], seen[i, FLOW_V] = flow_u, flow_v
+        seen[i].u, seen[i].v, seen[i].rho = u, v, rho if inside else -1
+        seen[i].nx, seen[i].ny, seen[i].lag = nx * length, ny * length, edges[i].lag
+        seen[i].flow_u, seen[i].flow_v = flow_u, flow_v
     return seen
 
 
@@ -154,11 +155,11 @@ def observe(
     for k in range(len(seen) + len(seen) // decoy_every):
         decoy = k >= len(seen)
         i = np.uint64((k - len(seen)) * decoy_every if decoy else k)
-        if seen[i, RHO] < 0:
+        if seen[i].rho < 0:
             continue
-        nx, ny, lag, flow_u, flow_v = seen[i, NX], seen[i, NY], seen[i, LAG], seen[i, FLOW_U], seen[i, FLOW_V]
+        nx, ny, lag, flow_u, flow_v = seen[i].nx, seen[i].ny, seen[i].lag, seen[i].flow_u, seen[i].flow_v
         aside = np.float32(decoy * (k % 2 * 2 - 1) * (gate_px + DECOY_PX + k % 3))
-        u, v, flow = seen[i, U] + aside * nx, seen[i, V] + aside * ny, nx * flow_u + ny * flow_v
+        u, v, flow = seen[i].u + aside * nx, seen[i].v + aside * ny, nx * flow_u + ny * flow_v
         barred = zero if abs(flow) < gate[1] else np.float32(math.copysign(1, flow))
         reach, sweep = gate_px + abs(lag), np.float32(LONGEST_SWEEP_PX)
         du = abs(nx) * reach + abs(ny) * np.float32(HALF_LENGTH_PX) + min(abs(flow_u) * half_s, sweep)
@@ -183,7 +184,9 @@ def observe(
                     sum_rs + r * s,
                 )
         if decoy:
-            sums[i, BY_CHANCE] += count * decoy_every
+            sums[i].by_chance += count * decoy_every
         else:
-            for column, value in enumerate((count, sum_r, sum_rr, sum_t, sum_p, sum_s, sum_ss, sum_rs)):
-                sums[i, column] += value
+            total = sums[i]
+            total.count, total.t, total.polarity = total.count + count, total.t + sum_t, total.polarity + sum_p
+            total.r, total.s = total.r + sum_r, total.s + sum_s
+            total.rr, total.ss, total.rs = total.rr + sum_rr, total.ss + sum_ss, total.rs + sum_rs

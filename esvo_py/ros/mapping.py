@@ -170,6 +170,7 @@ class MappingNode(Follower):
         if self._trajectory:
             for motion in motions:
                 self._trajectory.add(motion.t_us, motion.T_world_left)
+        self._mapper.depth_stage.step(self._mapper.view())
         self._share_depth(setup, self._mapper, frame)
         self._share_clouds(setup, self._mapper, frame.stamp_ns, motions)
         self._stepped_s = time.monotonic()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from esvo_py.data import IMU, Array, EdgeMap, Frame, Motion, Slice, State
+from esvo_py.data import EDGE, IMU, Array, EdgeMap, Frame, Keyframe, Motion, Quality, Slice, State
 from esvo_py.errors import RecordingError
 from esvo_py.rig import Camera, Rig
 
@@ -39,9 +39,11 @@ class Parcel:
     arrivals_ns: tuple[int, ...] = ()  # by the system clock: a slice's packets, and last the one that closed it
 
 
-CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (Setup, Parcel, Rig, Camera, Slice, Frame, Motion, EdgeMap)}
+CLASSES: dict[str, Any] = {
+    cls.__name__: cls for cls in (Setup, Parcel, Rig, Camera, Slice, Frame, Motion, Quality, EdgeMap, Keyframe)
+}
 FIELDS = {cls: [spec.name for spec in fields(cls)] for cls in CLASSES.values()}
-DTYPES = [IMU, *map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<i8", "<f4", "<f8"))]
+DTYPES = [IMU, EDGE, *map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<i8", "<f4", "<f8"))]
 HEAD = struct.Struct("<4s8xII")  # CDR's marker, an empty layout, the size of all that follows, the outline's size
 
 

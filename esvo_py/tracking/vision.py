@@ -41,14 +41,14 @@ class Vision:
         if len(edges) > MOST_EDGES:
             # The newest edges are all that covers a part of the scene just come into view, so luck has a part too.
             luck = np.arange(1, len(edges) + 1) * 0.618034 % 1
-            edges = edges[np.sort(np.argpartition(luck * (edges[:, e.VARIANCE] + 0.1), MOST_EDGES)[:MOST_EDGES])]
+            edges = edges.take(np.sort(np.argpartition(luck * (edges["variance"] + 0.1), MOST_EDGES)[:MOST_EDGES]))
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
-        self.typical_rho = float(np.mean(edges[:, e.RHO]))
+        self.typical_rho = float(np.mean(edges["rho"]))
 
     @cached_property
     def pixels(self) -> Array:
         """Where the left camera saw the edges when the map was made."""
-        return self._edges[:, : e.Y + 1] * self._pinhole[0] + self._pinhole[1:3]
+        return e.rays(self._edges) * self._pinhole[0] + self._pinhole[1:3]
 
     def flow(self, motion: MotionFilter) -> float:
         """How fast a typical edge moves, in focal lengths a second."""
@@ -82,7 +82,7 @@ class Vision:
         T_rect_map, twist = inverse(motion.T_odom_rect) @ self._map.T_odom_rect, motion.twist
         position_px, flow_doubt = self._doubt_px(motion)
         gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
-        seen, sums = [], np.zeros((2, len(self._edges), e.SUM_COLUMNS), np.float32)
+        seen, sums = [], np.zeros((2, len(self._edges)), e.EVENT_SUMS)
         for side, events in enumerate((piece.left, piece.right)):
             seen.append(e.project(self._edges, T_rect_map, twist, side, self._pinhole, self._map.misalignment))
             e.observe(seen[side], events, (at_s, span_s), (gate_px, 2 * flow_doubt), DECOYS, self._pinhole, sums[side])
@@ -98,23 +98,23 @@ def tabulate(
     focal, n, paired, by_chance = pinhole[0], 0, 0.0, 0.0
     for side in range(2):
         for i in range(len(edges)):
-            n += sums[side, i, e.COUNT] > 0
-            paired += edges[i, e.SAY] * sums[side, i, e.COUNT]
-            by_chance += edges[i, e.SAY] * sums[side, i, e.BY_CHANCE]
+            n += sums[side, i].count > 0
+            paired += edges[i].weight * sums[side, i].count
+            by_chance += edges[i].weight * sums[side, i].by_chance
     table, n = np.empty((SAY + 1, n)), 0
     for side in range(2):
         view, offset = seen[side], side * pinhole[3]
         for i in range(len(edges)):
-            count = sums[side, i, e.COUNT]
+            count = sums[side, i].count
             if count > 0:
-                x, y = (view[i, e.U] - pinhole[1]) / focal, (view[i, e.V] - pinhole[2]) / focal
-                by = e.pose_jacobian(x, y, np.float64(view[i, e.RHO]), view[i, e.NX], view[i, e.NY], offset)
+                x, y = (view[i].u - pinhole[1]) / focal, (view[i].v - pinhole[2]) / focal
+                by = e.pose_jacobian(x, y, np.float64(view[i].rho), view[i].nx, view[i].ny, offset)
                 by_pose = e.rotate(R, by[0], by[1], by[2]) + by[3:]  # the filter's translation is in odom
                 for k in range(6):
                     table[k, n] = PULL * focal * by_pose[k]
-                    table[6 + k, n] = table[k, n] * sums[side, i, e.SUM_T] / count
-                unsure = edges[i, e.VARIANCE] + (focal * offset * view[i, e.NX]) ** 2 * edges[i, e.RHO_VARIANCE]
-                table[DISTANCE, n], table[SAY, n] = sums[side, i, e.SUM_R] / count, edges[i, e.SAY]
+                    table[6 + k, n] = table[k, n] * sums[side, i].t / count
+                unsure = edges[i].variance + (focal * offset * view[i].nx) ** 2 * edges[i].rho_variance
+                table[DISTANCE, n], table[SAY, n] = sums[side, i].r / count, edges[i].weight
                 table[VARIANCE, n] = e.EVENT_VARIANCE / count + EDGE_VARIANCE + unsure
                 n += 1
     return table, paired, by_chance

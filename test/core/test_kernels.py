@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
+from esvo_py.data import EDGE
 from esvo_py.errors import SettingsError
 from esvo_py.mapping import matching
 from esvo_py.mapping.cloud import Cloud
@@ -26,9 +27,9 @@ ALIGNED, STILL = np.zeros(e.MISALIGNMENT_TERMS), np.zeros(6)
 
 def random_edges(count, seed=0):
     rng = np.random.default_rng(seed)
-    edges, angles = np.zeros((count, e.EDGE_COLUMNS), np.float32), rng.uniform(0, 2 * np.pi, count)
-    edges[:, :3] = rng.uniform((-0.7, -0.5, 0.25), (0.7, 0.5, 0.6), (count, 3))
-    edges[:, e.NX], edges[:, e.NY] = np.cos(angles), np.sin(angles)
+    edges, angles = np.zeros(count, EDGE), rng.uniform(0, 2 * np.pi, count)
+    edges["x"], edges["y"], edges["rho"] = rng.uniform((-0.7, -0.5, 0.25), (0.7, 0.5, 0.6), (count, 3)).T
+    edges["nx"], edges["ny"] = np.cos(angles), np.sin(angles)
     return edges
 
 
@@ -70,18 +71,19 @@ def test_flow_is_the_derivative_of_the_projection(side):
         e.project(edges, inverse(moved(np.eye(4), dt * twist)), twist, side, PINHOLE, ALIGNED)
         for dt in (-5e-3, 0, 5e-3)
     )
-    assert now[:, [e.FLOW_U, e.FLOW_V]] == pytest.approx((after - before)[:, [e.U, e.V]] / 0.01, abs=0.1)
+    for axis in "uv":
+        assert now[f"flow_{axis}"] == pytest.approx((after[axis] - before[axis]) / 0.01, abs=0.1)
 
 
 def test_an_event_is_measured_at_its_own_time_and_only_with_its_polarity():
-    edge = np.array([[0, 0, 0.5, 1, 0, 0, 0, 0, 0]], np.float32)
+    edge = np.array([(0, 0, 0.5, 1, 0, 0, 0, 0, 0, 1)], EDGE)
     seen = e.project(edge, np.eye(4), np.array([0, 0, 0, 0, 5.0, 0]), 0, PINHOLE, ALIGNED)  # 1 px a ms to the left
     events = np.array(
         [[164.5, 121, -0.004, 1], [160, 120, 0, -1], [160, 124, 0, 1], [156.5, 119, 0.004, 1]], np.float32
     )
-    sums = np.zeros((1, e.SUM_COLUMNS), np.float32)
+    sums = np.zeros(1, e.EVENT_SUMS)
     e.observe(seen, events, (0.0, 0.01), (1.5, 10.0), 0, PINHOLE, sums)
-    assert sums[0, [e.COUNT, e.SUM_R, e.SUM_SS]] == pytest.approx([2, 1, 2], abs=1e-3)
+    assert sums[["count", "r", "ss"]].item() == pytest.approx([2, 1, 2], abs=1e-3)
 
 
 def test_correlation_is_zncc():
@@ -105,8 +107,9 @@ def test_relocation_finds_a_moved_camera_and_refuses_another_place():
     old, T_old_new = random_edges(1500), moved(np.eye(4), np.array([0.1, -0.05, 0.08, 0.1, -0.2, 0.03]))
     seen = e.project(old, inverse(T_old_new), STILL, 0, PINHOLE, ALIGNED)
     fresh = np.zeros_like(old)
-    fresh[:, :2], fresh[:, 2:5] = (seen[:, :2] - PINHOLE[1:3]) / PINHOLE[0], seen[:, 2:5]
-    assert relocate(old, fresh[seen[:, e.RHO] > 0], PINHOLE) == pytest.approx(T_old_new, abs=2e-3)
+    fresh["x"], fresh["y"] = (seen["u"] - PINHOLE[1]) / PINHOLE[0], (seen["v"] - PINHOLE[2]) / PINHOLE[0]
+    fresh[["rho", "nx", "ny"]] = seen[["rho", "nx", "ny"]]
+    assert relocate(old, fresh[seen["rho"] > 0], PINHOLE) == pytest.approx(T_old_new, abs=2e-3)
     assert relocate(old, random_edges(1400, seed=1), PINHOLE) is None
 
 
