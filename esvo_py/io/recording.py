@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, Array, Chunk, Finding
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.formats import open_source
+from esvo_py.io.readers.arrays import source_of_arrays
 from esvo_py.io.source import Source, Stream
 from esvo_py.rig import Rig
 from esvo_py.sync import clock
@@ -31,6 +33,11 @@ def open_recording(path: Path, right: Path | None = None) -> "Recording":
     """Opens a file or a dataset's folder. `right` is the right camera's file, if that is separate."""
     with ExitStack() as stack:
         return Recording(open_source(Path(path), Path(right) if right else None, stack), stack)
+
+
+def open_in_memory(left: Any, right: Any, imu: Any = None) -> "Recording":
+    """Arrays as a recording, with the same checks and corrections as a file. See `io.readers.arrays` for layouts."""
+    return Recording(source_of_arrays(left, right, imu), ExitStack())
 
 
 class Recording:

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.readers import text
-from esvo_py.io.recording import open_recording
+from esvo_py.io.readers.arrays import as_events
+from esvo_py.io.recording import open_in_memory, open_recording
 from esvo_py.io.source import Source
 
 EVENTS = files.random_events(400, 0.01, start_us=3811)
@@ -129,6 +130,25 @@ def test_numpy_files(tmp_path):
     np.savez_compressed(tmp_path / "columns.npz", x=x, y=y, timestamp=t, polarity=p > 0, size=[346, 260], version=1)
     for name in ("records.npy", "table.npy", "columns.npz"):
         assert np.array_equal(read_all(tmp_path / name)[0], EVENTS)
+
+
+def test_arrays_in_memory_are_read_as_files_are_and_left_unchanged():
+    t, x, y, p = (EVENTS[name] for name in "txyp")
+    imu = files.steady_imu(0.01, 3811)
+    rows = np.column_stack([imu["t"] / 1e6, imu["gyro"], imu["accel"]])
+    metavision = np.rec.fromarrays([x, y, p.astype(np.int16), t], names="x,y,p,t")
+    for array in (EVENTS, metavision, np.column_stack([x, y, t / 1e6, 2.0 * p - 1]), {"t": t, "x": x, "y": y, "p": p}):
+        assert np.array_equal(as_events(array), EVENTS)
+        left, _, samples = files.gather(open_in_memory(array, EVENTS, rows).chunks())
+        assert np.array_equal(left, EVENTS)
+        assert not np.shares_memory(left, EVENTS)
+        assert np.array_equal(samples, imu)
+
+
+@pytest.mark.parametrize("wrong", [None, "a.npy", [[1, 2], [3]], np.zeros((4, 99)), np.zeros((9, 3)), EVENTS[:0]])
+def test_what_is_no_event_array_is_refused(wrong):
+    with pytest.raises(RecordingError, match="the right array"):
+        open_in_memory(EVENTS, wrong)
 
 
 def test_coordinates_that_would_wrap_round_are_outside(tmp_path):

@@ -48,7 +48,7 @@ class Layout:
     us_per_unit: float
 
 
-def find_layout(path: Path, names: Sequence[str], sample: Sequence[Array]) -> Layout:
+def find_layout(path: Path | str, names: Sequence[str], sample: Sequence[Array]) -> Layout:
     """From the columns' names if they have known ones, otherwise from their first values."""
     found, unit = {}, None
     for role, pattern in NAMES.items():
@@ -70,23 +70,32 @@ def find_layout(path: Path, names: Sequence[str], sample: Sequence[Array]) -> La
     return Layout(found["t"], found["x"], found["y"], found["p"], found.get("camera"), scale)
 
 
-def guess_unit(path: Path, t: Array) -> float:
+def unit_by_size(t: Array) -> float:
     """Microseconds per unit. A date's size tells; otherwise fractions are seconds and whole numbers microseconds."""
-    t = np.sort(t[np.isfinite(t)].astype(float))
+    t = t[np.isfinite(t)]
     if not len(t):
         return 1.0
-    whole, middle = bool((t == np.rint(t)).all()), t[len(t) // 2]
-    for scale in (1e-3, 1.0, 1e3) if whole else (1e3, 1e6):
-        if 1e15 < middle * scale < 2.2e15:  # 2001 to 2039
-            return scale
-    scale = 1.0 if whole else 1e6
+    whole, middle = bool((t == np.rint(t)).all()), float(np.median(t))
+    dates = (scale for scale in ((1e-3, 1.0, 1e3) if whole else (1e3, 1e6)) if _is_date(middle * scale))
+    return next(dates, 1.0 if whole else 1e6)
+
+
+def guess_unit(path: Path | str, t: Array) -> float:
+    """`unit_by_size` for events. A unit that gives an unlikely event rate is refused."""
+    t, scale = np.sort(t[np.isfinite(t)].astype(float)), unit_by_size(t)
+    if len(t) < 100 or _is_date(t[len(t) // 2] * scale):
+        return scale
     rate = 0.5 * len(t) / max((t[3 * len(t) // 4] - t[len(t) // 4]) * scale / 1e6, 1e-12)
-    if len(t) >= 100 and (not 100 < rate < 5e7 or (rate < 1e4 and not (np.rint(t * scale) % 1000).any())):
+    if not 100 < rate < 5e7 or (rate < 1e4 and not (np.rint(t * scale) % 1000).any()):
         raise RecordingError(
-            f"{path}: if its times are {'microseconds' if whole else 'seconds'}, it has {rate:.3g} events a second, "
-            "which is in doubt; give the unit in the time column's name: t_s, t_ms, t_us or t_ns"
+            f"{path}: if its times are {'microseconds' if scale == 1 else 'seconds'}, it has {rate:.3g} events a "
+            "second, which is in doubt; give the unit in the time column's name: t_s, t_ms, t_us or t_ns"
         )
     return scale
+
+
+def _is_date(t_us: float) -> bool:
+    return 1e15 < t_us < 2.2e15  # 2001 to 2039
 
 
 def to_us(t: Array, us_per_unit: float) -> Array:
