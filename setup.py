@@ -14,7 +14,7 @@ MESSAGE_GENERATORS = [
     "rosidl-core-generators==0.3.1",
     "rosidl-default-generators==1.7.1",
 ]
-NODES = ["time_surface", "tracking", "mapping", "player"]
+NODES = ["time_surface", "tracking", "mapping", "player", "all"]
 HAS_WHEELS = "sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.14'"
 
 setup(
@@ -33,6 +33,7 @@ setup(
     ],
     install_requires=[
         "backports.zstd; python_version < '3.14'",
+        "coverage>=7.6.1",  # numba fails to import beside an older one, such as that which ROS brings to Ubuntu 24.04
         "h5py",
         "hdf5plugin",
         "lz4",

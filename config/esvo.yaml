@@ -9,8 +9,13 @@
     edge_points: 5000       # most map points in view at once
     map_points: 500000      # most points in the global cloud
 
+    # Input and output, for `esvo run` too.
+    # calibration: ""       # a file or folder; empty takes the recording's, or the camera_info topics
+    # poses: ""             # map along a TUM file, or from a `static` rig; the nodes also take `odometry` and `tf`
+    # output: ""            # the folder for the results
+    # save_depth: false     # add depth.h5 to them
+
     # The robot. Only the nodes know these.
-    # calibration: ""       # a file or folder; empty reads left/camera_info and right/camera_info
     # map_frame: map
     # odom_frame: odom
     # base_frame: base_link
@@ -18,4 +23,4 @@
     # mounting: [0.0, 0.0, 0.0, 0.0, 0.0, 0.0]  # x, y, z (m), roll, pitch, yaw (rad); zeros look forward
     # publish_tf: true      # false where robot_localization publishes odom to base_link
     # publish_map_tf: true  # false where a localiser publishes map to odom
-    # save_depth: false     # depth.h5 in the folder given as output:=
+    # one_process: false    # true takes less memory

@@ -1,5 +1,7 @@
 """The errors that are the user's to fix. Each message is one line: what was found, and what to do."""
 
+HARMLESS = "hot_pixels", "flicker"  # kinds of finding that the filters deal with, and that explain no failure
+
 
 class EsvoError(Exception):
     """Base of every error that the command prints without a traceback."""
@@ -19,3 +21,7 @@ class SettingsError(EsvoError):
 
 class ResultsError(EsvoError):
     """Results cannot be written or read."""
+
+
+class NoResultError(EsvoError):
+    """A run has read its input, and found no pose in it."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, Motion
+from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, MapView, Motion
 from esvo_py.mapping.stage import Mapper
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
@@ -16,10 +16,11 @@ from esvo_py.tracking.stage import Tracker
 
 @dataclass(frozen=True)
 class Step:
-    """What one slice brought: the motions that became known, and every 50 ms a frame."""
+    """What one slice brought: the motions that became known, and every 50 ms a frame with the mapper's view of it."""
 
     motions: list[Motion]
     frame: Frame | None
+    view: MapView | None = None
 
 
 class Pipeline:
@@ -31,7 +32,7 @@ class Pipeline:
         settings = settings or Settings()
         self.surfaces, self.tracker = TimeSurfaces(rig, settings), Tracker(rig, settings)
         self.mapper = Mapper(rig, settings, "tracked" if poses is None else "static" if poses == "static" else "given")
-        self.stage_seconds = dict.fromkeys(("surface", "tracking", "mapping"), 0.0)
+        self.stage_seconds = dict.fromkeys(("surface", "tracking", "mapping", "depth"), 0.0)
         self._poses = poses
         self._motions: list[Motion] = []
         self._clock = 0.0
@@ -44,7 +45,7 @@ class Pipeline:
         self.surfaces.add_imu(chunk.imu)
         for piece, frame in self.surfaces.advance(chunk.until_us):
             self._charge("surface")
-            motions = []
+            motions, view = [], None
             if self._poses is None:
                 motions = [self.tracker.step(piece)]
             elif frame and isinstance(self._poses, GivenPoses):
@@ -55,9 +56,11 @@ class Pipeline:
                 edge_map, self._motions = self.mapper.step(frame, self._motions), []
                 if edge_map:
                     self.tracker.set_map(edge_map)
-                self.mapper.depth_stage.step(self.mapper.view())
+                view = self.mapper.view()
                 self._charge("mapping")
-            yield Step(motions, frame)
+                self.mapper.depth_stage.step(view)
+                self._charge("depth")
+            yield Step(motions, frame, view)
             self._clock = time.thread_time()
         self._charge("surface")
 

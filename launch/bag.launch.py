@@ -6,4 +6,4 @@ from launch import LaunchDescription
 
 def generate_launch_description() -> LaunchDescription:
     recording = {"description": "A ROS 1 or ROS 2 bag, an event file or a dataset's folder."}
-    return describe(graph, "right", "start", "duration", "rate", "loop", recording=recording)
+    return describe(graph, recording=recording)

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from esvo_py.cli.launch import has_ros
-from esvo_py.cli.options import rig_for
 from esvo_py.errors import EsvoError
 from esvo_py.evaluation import speed
+from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.io.results import SUMMARY
 from esvo_py.simulation.folder import CALIBRATION, bag_path

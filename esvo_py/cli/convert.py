@@ -9,11 +9,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from tqdm import tqdm
 
-from esvo_py.cli.options import add_input_arguments, rig_for
+from esvo_py.cli.options import add_input_arguments
 from esvo_py.data import Array, Chunk
 from esvo_py.errors import CalibrationError, ResultsError
 from esvo_py.io.bag_writer import BagWriter
 from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.inputs import rig_for
 from esvo_py.io.readers.hdf5 import write_hdf5
 from esvo_py.io.recording import open_recording
 from esvo_py.rig import Rig

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Renders, runs and scores."""
     output = args.output or new_folder()
-    if any((output / name).exists() for name in results.FILES):
+    if results.results_in(output):
         raise ResultsError(f"{output} already holds results; choose another folder, or leave out --output")
     with TemporaryDirectory(prefix="esvo-") as scratch:
         recording, calibration = render(Path(scratch))

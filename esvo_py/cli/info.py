@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from esvo_py.cli.options import add_input_arguments, rig_for
+from esvo_py.cli.options import add_input_arguments
 from esvo_py.data import Array
 from esvo_py.errors import CalibrationError
 from esvo_py.io import calibration
 from esvo_py.io.formats import holds_recording
+from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import Recording, open_recording
 from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.pipeline import Pipeline

@@ -1,28 +1,26 @@
-"""`esvo run`: the three stages in one process, as fast as the machine allows."""
+"""`esvo run`: the stages in one process, as fast as the machine allows."""
 
 import argparse
 import gc
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import asdict
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from esvo_py.cli.options import add_recording_arguments, parameters_from, rig_for
-from esvo_py.data import SLICE_US, Chunk, State
-from esvo_py.errors import RecordingError
-from esvo_py.evaluation.report import write_report
-from esvo_py.io import results
-from esvo_py.io.recording import open_recording
-from esvo_py.pipeline import Pipeline
-from esvo_py.tracking.given import GivenPoses
+from esvo_py.cli.options import add_recording_arguments, conclude, output_folder, parameters_from
+from esvo_py.data import SLICE_US, Chunk
+from esvo_py.io.calibration import to_kalibr
+from esvo_py.io.inputs import poses_for, rig_for, rig_source
+from esvo_py.io.recording import Recording, open_recording
+from esvo_py.io.results_writer import ResultsWriter
+from esvo_py.pipeline import Pipeline, Step
+from esvo_py.rig import Rig
+from esvo_py.ros.graph import stop_requests
 from esvo_py.warmup import compile_kernels
 
 CHUNK_US = 30_000  # longer ones cost memory, shorter ones Python
@@ -31,76 +29,65 @@ add_arguments = add_recording_arguments
 
 
 def run(args: argparse.Namespace) -> None:
-    """Whatever ends the run, Ctrl-C included, the results so far are written whole."""
+    """Whatever ends the run, Ctrl-C and SIGTERM included, the results so far are written whole."""
     np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
-    settings, folder = parameters_from(args).settings, args.output
-    poses = args.poses if args.poses in (None, "static") else GivenPoses.from_rows(results.read_poses(Path(args.poses)))
-    with open_recording(args.recording, args.right) as recording, ExitStack() as closing:
-        rig = rig_for(recording, args.calibration, mono=settings.mapper == "rays" and isinstance(poses, GivenPoses))
-        if isinstance(poses, GivenPoses):
-            poses.check_overlap(recording.first_us, recording.last_us)
-        compile_kernels(settings, args.poses == "static", lambda notice: print(notice, file=sys.stderr))
-        gc.freeze()  # numba's many objects would make every full collection slow
-        pipeline, chunks = Pipeline(rig, settings, poses), recording.chunks(args.start, args.duration, CHUNK_US)
-        chunks = chain(list(islice(chunks, 1)), _read_ahead(chunks, closing))  # bad input must not cost earlier results
-        results.prepare_output(folder, args.overwrite)
-        summary: dict[str, Any] = {"settings": asdict(settings), "recording": str(args.recording)}
-        trajectory, moments, states = results.TrajectoryWriter(folder), results.Moments(folder), results.StateLog()
-        depths = results.DepthWriter(folder, rig.rectified) if args.save_depth else None
-        if depths:
-            closing.callback(depths.close)
-        seconds = min((recording.last_us - recording.first_us) / 1e6 - args.start, args.duration or float("inf"))
-        bar = tqdm(total=max(round(seconds * 1e6 / SLICE_US), 1), unit="slice", leave=False, disable=None)
-        slices, began = 0, time.perf_counter()
-        try:
-            for step in (step for chunk in chunks for step in pipeline.process(chunk)):
-                slices += 1
-                for motion in step.motions:
-                    states.add(motion)
-                    if motion.state != State.WAITING:
-                        trajectory.add(motion.t_us, motion.T_world_left)
-                if step.frame and (depths or moments.wants(step.frame.t_us)):
-                    image = pipeline.mapper.depth()
-                    moments.add(step.frame, image)
-                    if depths and image:
-                        depths.add(image)
-                bar.update()
-        finally:
-            bar.close()
-            closing.close()
-            summary |= {
-                "duration_s": slices * SLICE_US / 1e6,
-                "wall_s": time.perf_counter() - began,
-                "stage_seconds": pipeline.stage_seconds,
-                **states.summary(),
-                "dropped": pipeline.surfaces.dropped,
-                "imu_in_use": pipeline.tracker.imu_in_use,
-                "misalignment_px": pipeline.mapper.misalignment_px,
-                "findings": [asdict(finding) for finding in recording.findings + pipeline.findings],
-            }
-            trajectory.close(pipeline.tracker.R_level)
-            results.write_map(folder / results.MAP, pipeline.mapper.global_points() @ pipeline.tracker.R_level.T)
-            results.write_summary(folder, summary)
-            moments.close()
-            write_report(folder)
-    _print_summary(summary, folder)
-    if any(finding["kind"] == "swapped" for finding in summary["findings"]):
-        raise RecordingError("there is no trajectory, because left and right are swapped")
+    given = parameters_from(args)
+    settings, calibration = given.settings, given.path("calibration")
+    with open_recording(args.recording, given.path("right")) as recording:
+        rig = rig_for(recording, calibration, mono=given.needs_one_camera)
+        pipeline = Pipeline(rig, settings, poses_for(recording, given.poses))
+        chunks = recording.chunks(given.start, given.duration or None, CHUNK_US)
+        seconds = min((recording.last_us - recording.first_us) / 1e6 - given.start, given.duration or float("inf"))
+        with output_folder(args, given) as output:
+            compile_kernels(settings, given.poses == "static", lambda notice: print(notice, file=sys.stderr))
+            gc.freeze()  # numba's many objects would make every full collection slow
+            with stop_requests() as stops, ResultsWriter(output.working, "run", given.save_depth) as results:
+                about = {"source": rig_source(recording, calibration), "given": to_kalibr(rig)}
+                results.note(recording=given.recording, settings=asdict(settings), calibration=about)
+                bar = tqdm(total=max(round(seconds * 1e6 / SLICE_US), 1), unit="slice", leave=False, disable=None)
+                slices, began_s = 0, time.perf_counter()
+                try:
+                    with bar, closing(_read_ahead(chunks)) as ahead:
+                        for step in (step for chunk in ahead for step in pipeline.process(chunk)):
+                            _write_step(results, pipeline, rig, step)
+                            slices += 1
+                            bar.update()
+                            if stops:
+                                break
+                finally:
+                    results.note(duration_s=slices * SLICE_US / 1e6, wall_s=time.perf_counter() - began_s)
+                    _write_end(results, pipeline, recording)
+            conclude(output, results.summary, given, interrupted=bool(stops))
+    if stops:
+        raise KeyboardInterrupt
 
 
-def _read_ahead(chunks: Iterator[Chunk], closing: ExitStack) -> Iterator[Chunk]:
+def _write_step(results: ResultsWriter, pipeline: Pipeline, rig: Rig, step: Step) -> None:
+    for motion in step.motions:
+        results.add_motion(motion)
+    if step.frame and results.wants_depth(step.frame.t_us):
+        depth = pipeline.mapper.depth()
+        results.add_frame(step.frame, depth)
+        if depth and step.view:
+            results.add_depth(depth, step.view.T_world_rect, rig.rectified)
+
+
+def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording) -> None:
+    results.set_map(pipeline.mapper.global_points())
+    results.level(pipeline.tracker.R_level)
+    results.add_findings(recording.findings + pipeline.findings)
+    results.note(
+        stage_seconds=pipeline.stage_seconds,
+        dropped=pipeline.surfaces.dropped,
+        imu_in_use=pipeline.tracker.imu_in_use,
+        misalignment_px=pipeline.mapper.misalignment_px,
+    )
+
+
+def _read_ahead(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
     """Reads the next chunk on the other core. The kernels release the GIL."""
-    reader = closing.enter_context(ThreadPoolExecutor(1))
-    coming = reader.submit(next, chunks, None)
-    while chunk := coming.result():
+    with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, chunks, None)
-        yield chunk
-
-
-def _print_summary(summary: dict[str, Any], folder: Path) -> None:
-    states = "".join(f", {state} {seconds:.1f} s" for state, seconds in summary["state_seconds"].items())
-    print(f"{summary['duration_s']:.1f} s of events in {summary['wall_s']:.1f} s{states}. The results are in {folder}.")
-    for finding in summary["findings"]:
-        print(f"note: {finding['message']}", file=sys.stderr)
-    if list(summary["state_seconds"]) == [State.WAITING.value]:
-        print("note: no pose was found; it takes motion, and edges that both cameras see", file=sys.stderr)
+        while chunk := coming.result():
+            coming = reader.submit(next, chunks, None)
+            yield chunk

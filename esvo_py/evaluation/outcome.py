@@ -1,6 +1,5 @@
 """What a run left in its folder, made ready to show."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,14 +51,12 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
     summary, moments = {}, []
     try:
         if (source / results.SUMMARY).exists():
-            summary = dict(json.loads((source / results.SUMMARY).read_bytes()))
+            summary = results.read_summary(source)
         if (source / results.MOMENTS).exists():
             with np.load(source / results.MOMENTS) as file:
                 moments = list(zip(file["t"], file["surface"], file["depth"]))
     except (ValueError, TypeError, KeyError, EOFError, BadZipFile) as error:
-        raise ResultsError(
-            f"{results.SUMMARY} or {results.MOMENTS} in {source} is damaged ({error}); remove it"
-        ) from None
+        raise ResultsError(f"{results.MOMENTS} in {source} is damaged ({error}); remove it") from None
 
     comparison, score, true_path = None, None, np.empty((0, 3))
     poses = poses_at(rows, thinned(rows[:, 0], MAX_PATH_POINTS)) if len(rows) else np.empty((0, 4, 4))

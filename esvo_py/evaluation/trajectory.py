@@ -6,6 +6,7 @@ import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.errors import ResultsError
+from esvo_py.numerics.geometry import quaternion
 
 ALIGNMENTS = {"se3": "one rigid alignment", "sim3": "one rigid alignment with scale", "first": "first poses aligned"}
 MIN_POSES = 3
@@ -82,12 +83,22 @@ def poses_at(rows: Array, t: Array) -> Array:
     cosine = np.sum(a[:, 4:] * b[:, 4:], axis=1, keepdims=True)
     angle = np.arccos(np.abs(cosine).clip(max=1 - 1e-15))
     q = np.sin((1 - share) * angle) * a[:, 4:] + np.copysign(np.sin(share * angle), cosine) * b[:, 4:]
-    q /= np.linalg.norm(q, axis=1, keepdims=True)
+    return matrices(np.column_stack([t, a[:, 1:4] + share * (b[:, 1:4] - a[:, 1:4]), q]))
+
+
+def matrices(rows: Array) -> Array:
+    """TUM rows as transforms (n, 4, 4)."""
+    q = rows[:, 4:] / np.linalg.norm(rows[:, 4:], axis=1, keepdims=True)
     skew = np.cross(np.eye(3), q[:, None, :3])
-    T = np.tile(np.eye(4), (len(t), 1, 1))
+    T = np.tile(np.eye(4), (len(rows), 1, 1))
     T[:, :3, :3] += 2 * q[:, 3, None, None] * skew + 2 * skew @ skew
-    T[:, :3, 3] = a[:, 1:4] + share * (b[:, 1:4] - a[:, 1:4])
+    T[:, :3, 3] = rows[:, 1:4]
     return T
+
+
+def rows_of(t: Array, poses: Array) -> Array:
+    """Times (n,) and transforms (n, 4, 4) as TUM rows."""
+    return np.array([(time, *T[:3, 3], *quaternion(T[:3, :3])) for time, T in zip(t, poses)]).reshape(-1, 8)
 
 
 def compare(estimate_rows: Array, truth_rows: Array, alignment: str = "se3") -> Comparison:

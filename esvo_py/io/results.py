@@ -1,45 +1,53 @@
-"""The output folder: what a run writes into it, and how to read that back."""
+"""The files of an output folder: their names, and those that are written and read in one piece."""
 
 import json
+import os
 import re
-import shutil
 from array import array
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from esvo_py.data import SLICE_US, Array, DepthImage, Frame, Motion
+from esvo_py.data import Array, State
 from esvo_py.errors import ResultsError
-from esvo_py.numerics.geometry import from_quaternion, quaternion
-from esvo_py.rig import Rectified
 
-TRAJECTORY, MAP, DEPTH, SUMMARY = "trajectory.txt", "map.ply", "depth.h5", "summary.json"
+FORMAT_VERSION = 2  # a summary.json that names none is of version 1
+
+TRAJECTORY, QUALITY, MAP, DEPTH, SUMMARY = "trajectory.txt", "quality.csv", "map.ply", "depth.h5", "summary.json"
 MOMENTS, REPORT, PICTURE = "moments.npz", "report.html", "picture.png"
-FILES = (TRAJECTORY, MAP, DEPTH, SUMMARY, MOMENTS, REPORT, PICTURE)
+LATER_DEPTH = "depth.part*.h5"  # begun when the mapping node restarts, or the calibration changes
+# What a run may write, as glob patterns. `--overwrite` replaces these and nothing else.
+FILES = (TRAJECTORY, QUALITY, MAP, DEPTH, LATER_DEPTH, MOMENTS, REPORT, PICTURE, SUMMARY)
 
+QUALITY_ROW = np.dtype(
+    [
+        ("t", "f8"),
+        ("state", f"U{max(len(state.value) for state in State)}"),
+        ("inlier_share", "f4"),
+        ("residual_px", "f4"),
+        ("landmarks", "i4"),
+        ("position_sigma_m", "f4"),
+    ]
+)
 MAX_POSE_FILE_MB = 500  # over 12 hours at 100 Hz
-RESERVE_MB = 64  # of the disk, which depth.h5 leaves for the other files
-MAX_MOMENTS, MAX_MOMENT_SIDE_PX = 8, 480
+SINGLE_PRECISION_M = 1024.0  # within this distance of the origin, float32 is exact to 0.03 mm
+PLY_PROPERTIES = "x", "y", "z", "nx", "ny", "nz"
+PLY_TYPES = {"float": "<f4", "double": "<f8"}
 TUM_ROW = "t x y z qx qy qz qw"
 
 
-def prepare_output(folder: Path, overwrite: bool) -> None:
-    """Makes the folder. Earlier results are an error unless `overwrite`, which removes them and nothing else."""
-    earlier = [name for name in FILES if (folder / name).exists()]
-    if earlier and not overwrite:
-        raise ResultsError(f"{folder} already holds {', '.join(earlier)}; choose another folder or add --overwrite")
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in earlier:
-            (folder / name).unlink()
+def results_in(folder: Path) -> list[Path]:
+    """The files of a run that the folder holds, with summary.json last."""
+    return [path for pattern in FILES for path in sorted(folder.glob(pattern))]
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write into an error that names the file."""
     try:
         yield
     except (OSError, RuntimeError) as error:  # HDF5 raises either
@@ -49,162 +57,74 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """A file that takes the place of `path` only once it is complete and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
-    with _writing(path):
+    with writing(path):
         try:
             with partial.open("wb") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 
 
-class TrajectoryWriter:
-    """trajectory.txt, a whole row at a time, so that whatever ends the run leaves a readable file."""
-
-    def __init__(self, folder: Path, append: bool = False) -> None:
-        self._path = folder / TRAJECTORY
-        with _writing(self._path):
-            self._file = self._path.open("ab" if append else "wb", buffering=0)
-
-    def add(self, t_us: int, T_world_left: Array) -> None:
-        """Writes one pose."""
-        seconds, micro = divmod(abs(t_us), 1_000_000)
-        row = _row(f"{'-' * (t_us < 0)}{seconds}.{micro:06d}", T_world_left[:3, 3], T_world_left[:3, :3])
-        with _writing(self._path):
-            written = self._file.write(row)
-            if written < len(row):
-                self._file.truncate(self._file.tell() - written)
-                raise OSError("the disk is full")
-
-    def close(self, R_level: Array | None = None) -> None:
-        """Ends the file, and turns the whole world by the rotation `R_level`."""
-        self._file.close()
-        if R_level is None or np.array_equal(R_level, np.eye(3)):
-            return
-        with replacing(self._path) as levelled, self._path.open() as rows:
-            for t, *words in map(str.split, rows):
-                pose = np.array(words, float)
-                levelled.write(_row(t, R_level @ pose[:3], R_level @ from_quaternion(pose[3:])))
-
-
-def _row(t: str, position: Array, R: Array) -> bytes:
-    values = *position.tolist(), *quaternion(R).tolist()
-    return "{} {:.6f} {:.6f} {:.6f} {:.8f} {:.8f} {:.8f} {:.8f}\n".format(t, *values).encode()
-
-
-class DepthWriter:
-    """depth.h5, an image at a time."""
-
-    def __init__(self, folder: Path, rectified: Rectified) -> None:
-        import h5py  # most runs save no depth, and start sooner without it
-
-        self._path = folder / DEPTH
-        self._shape = rectified.size[::-1]
-        with _writing(self._path):
-            self._file = h5py.File(self._path, "w", rdcc_nbytes=0)  # uncached, so that a failed write fails at once
-            self._file["K"], self._file["R_rect"] = rectified.K, rectified.R_rect[0]
-            self._file["baseline_m"] = rectified.baseline_m
-            self._sets = {"t": self._file.create_dataset("t", (0,), "f8", maxshape=(None,), chunks=(256,))}
-            self._create("depth")
-
-    def _create(self, name: str) -> None:
-        layout = {"maxshape": (None, *self._shape), "chunks": (1, *self._shape), "compression": "lzf"}
-        self._sets[name] = self._file.create_dataset(name, (0, *self._shape), "f4", fillvalue=np.nan, **layout)
-
-    def add(self, image: DepthImage) -> None:
-        """Appends the image, and its confidence if it has one."""
-        count = len(self._sets["t"])
-        with _writing(self._path):
-            if shutil.disk_usage(self._path).free < RESERVE_MB * 1e6:  # a write that fails can ruin the whole file
-                raise OSError(f"the disk has under {RESERVE_MB} MB left")
-            for name, value in (("depth", image.depth), ("confidence", image.confidence), ("t", image.t_us / 1e6)):
-                if value is not None and name not in self._sets:
-                    self._create(name)
-                if name in self._sets:
-                    self._sets[name].resize(count + 1, axis=0)
-                    self._sets[name][count] = np.nan if value is None else value
-            self._file.flush()  # so that a killed run leaves a readable file
-
-    def close(self) -> None:
-        """Ends the file."""
-        with _writing(self._path):
-            self._file.close()
-
-
-class StateLog:
-    """How long the tracker spent in each state, and when it changed."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._changes: list[tuple[float, str]] = []
-
-    def add(self, motion: Motion) -> None:
-        """Counts one slice."""
-        self._counts[motion.state.value] += 1
-        if not self._changes or self._changes[-1][1] != motion.state.value:
-            self._changes.append((motion.t_us / 1e6, motion.state.value))
-
-    def summary(self) -> dict[str, Any]:
-        """The entries for summary.json."""
-        seconds = {state: count * SLICE_US / 1e6 for state, count in self._counts.items()}
-        return {"state_seconds": seconds, "states": self._changes}
-
-
-class Moments:
-    """A few small pictures for the report, evenly spread over a run of unknown length."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / MOMENTS
-        self._kept: list[tuple[int, Array, Array]] = []
-        self._spacing_us = 250_000
-
-    def wants(self, t_us: int) -> bool:
-        """Whether `add` would keep a frame of this time, so that depth need not be made for the others."""
-        return not self._kept or t_us - self._kept[-1][0] >= self._spacing_us
-
-    def add(self, frame: Frame, depth: DepthImage | None) -> None:
-        """Offers a frame and its depth."""
-        if not self.wants(frame.t_us):
-            return
-        step = -(-max(frame.left.shape) // MAX_MOMENT_SIDE_PX)
-        metres = np.full(frame.left.shape, np.nan) if depth is None else depth.depth
-        self._kept.append((frame.t_us, frame.left[::step, ::step].copy(), metres[::step, ::step].astype(np.float32)))
-        if len(self._kept) > MAX_MOMENTS:
-            self._kept, self._spacing_us = self._kept[::2], 2 * self._spacing_us
-
-    def close(self) -> None:
-        """Writes moments.npz, if there was a frame."""
-        if self._kept:
-            t_us, surfaces, depths = zip(*self._kept)
-            with replacing(self._path) as file:
-                np.savez_compressed(file, t=np.divide(t_us, 1e6), surface=surfaces, depth=depths)
-
-
 def write_map(path: Path, points: Array) -> None:
-    """Points (n, 3) as a binary PLY file."""
+    """Points (n, 3), or (n, 6) with normals, as binary PLY: in double precision if they lie far out, as in UTM."""
+    kind = "double" if np.abs(points).max(initial=0) > SINGLE_PRECISION_M else "float"
     with replacing(path) as file:
-        file.write(_ply_header(len(points)) + np.asarray(points, "<f4").tobytes())
+        file.write(_ply_header(len(points), points.shape[1], kind) + np.asarray(points, PLY_TYPES[kind]).tobytes())
 
 
 def read_map(path: Path) -> Array:
     """The points (n, 3) of a file made by `write_map`."""
     header, end, body = path.read_bytes().partition(b"end_header\n")
-    if len(body) % 12 or header + end != _ply_header(len(body) // 12):
-        raise ResultsError(f"{path} is cut short or was not written by esvo; move it away or run again")
-    return np.frombuffer(body, "<f4").reshape(-1, 3)
+    for kind, code in PLY_TYPES.items():
+        for columns in (3, 6):
+            count, rest = divmod(len(body), columns * np.dtype(code).itemsize)
+            if not rest and header + end == _ply_header(count, columns, kind):
+                return np.frombuffer(body, code).reshape(count, columns)[:, :3]
+    raise ResultsError(f"{path} is cut short or was not written by esvo; move it away or run again")
 
 
-def _ply_header(count: int) -> bytes:
-    axes = "".join(f"property float {axis}\n" for axis in "xyz")
-    return f"ply\nformat binary_little_endian 1.0\nelement vertex {count}\n{axes}end_header\n".encode()
+def _ply_header(count: int, columns: int, kind: str) -> bytes:
+    properties = "".join(f"property {kind} {name}\n" for name in PLY_PROPERTIES[:columns])
+    return f"ply\nformat binary_little_endian 1.0\nelement vertex {count}\n{properties}end_header\n".encode()
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
     """summary.json."""
     with replacing(folder / SUMMARY) as file:
         file.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """summary.json, of this version or an older one."""
+    path = folder / SUMMARY
+    try:
+        summary = {"format_version": 1, **json.loads(path.read_bytes())}
+        newer = summary["format_version"] > FORMAT_VERSION
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ResultsError(f"{path} is damaged ({error}); remove it") from None
+    if newer:
+        raise ResultsError(f"{path} is of format {summary['format_version']}, which is newer than this esvo; upgrade")
+    return summary
+
+
+def read_quality(folder: Path) -> Array:
+    """The QUALITY_ROW records of quality.csv; none for a folder of version 1, which has no such file."""
+    path = folder / QUALITY
+    if not path.exists():
+        return np.empty(0, QUALITY_ROW)
+    with path.open(errors="replace") as file:
+        file.readline()  # the columns' names
+        if not (first := file.readline()):
+            return np.empty(0, QUALITY_ROW)
+        try:
+            return np.loadtxt(chain([first], file), QUALITY_ROW, delimiter=",", ndmin=1)
+        except ValueError as error:
+            raise ResultsError(f"{path} is damaged ({error}); remove it") from None
 
 
 def read_poses(path: Path) -> Array:

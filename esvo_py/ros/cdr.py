@@ -1,7 +1,7 @@
 """Standard messages written straight to bytes, several times cheaper than through rclpy's message objects."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from esvo_py.data import Array
 from esvo_py.numerics.geometry import quaternion
 
 ENCODINGS = {np.dtype(np.uint8): "mono8", np.dtype(np.float32): "32FC1"}
-FLOAT32 = 7  # in sensor_msgs/PointField
+FIELD_TYPES = {4: 7, 8: 8}  # sensor_msgs/PointField's codes for floats of so many bytes
+SINGLE_PRECISION_M = 65_536.0  # within this distance of the origin, float32 is exact to 2 mm
 
 
 class _Message(bytearray):
@@ -78,9 +79,19 @@ def camera_info(stamp_ns: int, frame: str, size: tuple[int, int], K: Array) -> b
 
 
 def cloud(stamp_ns: int, frame: str, points: Array) -> bytes:
-    """sensor_msgs/PointCloud2, from (n, 3)."""
+    """sensor_msgs/PointCloud2, from (n, 3): in float32, which all tools read, unless they lie far out, as in UTM."""
+    size = 8 if np.abs(points).max(initial=0) > SINGLE_PRECISION_M else 4
     message = _Message().header(stamp_ns, frame).put("I", 1, len(points), 3)
     for index, axis in enumerate("xyz"):
-        message.text(axis).put("I", 4 * index).put("B", FLOAT32).put("I", 1)
-    message.put("B", 0).put("I", 12, 12 * len(points)).block(np.asarray(points, "<f4").tobytes())
+        message.text(axis).put("I", size * index).put("B", FIELD_TYPES[size]).put("I", 1)
+    message.put("B", 0).put("I", 3 * size, 3 * size * len(points)).block(np.asarray(points, f"<f{size}").tobytes())
     return bytes(message.put("B", 1))
+
+
+def diagnostic(stamp_ns: int, level: int, name: str, text: str, hardware: str, values: Mapping[str, str]) -> bytes:
+    """diagnostic_msgs/DiagnosticArray with one status."""
+    message = _Message().header(stamp_ns, "").put("I", 1).put("B", level).text(name).text(text).text(hardware)
+    message.put("I", len(values))
+    for key, value in values.items():
+        message.text(key).text(value)
+    return bytes(message)

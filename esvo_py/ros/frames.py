@@ -1,5 +1,6 @@
 """From the camera's motion to the robot's (REP 103 and 105), and transforms read from TF."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,19 @@ def base_motion(motion: Motion, T_base_left: Array) -> tuple[Array, Array, Array
     adjoint[:3, 3:] = skew(T_base_left[:3, 3]) @ R
     pose_covariance = lever @ motion.pose_covariance @ lever.T
     return T_odom_base, pose_covariance, adjoint @ motion.twist, adjoint @ motion.twist_covariance @ adjoint.T
+
+
+def zeroing(T_odom_base: Array) -> Array:
+    """T_zeroed_odom: the odom frame moved to the base and turned to its heading. Its z axis stays up."""
+    heading = math.atan2(T_odom_base[1, 0], T_odom_base[0, 0])
+    return inverse(transform(rotation(np.array([0, 0, heading])), T_odom_base[:3, 3]))
+
+
+def in_zeroed_odom(T_zeroed_odom: Array, T_odom_base: Array, covariance: Array) -> tuple[Array, Array]:
+    """A pose and its covariance, in the frame that `zeroing` gives."""
+    turn = np.zeros((6, 6))
+    turn[:3, :3] = turn[3:, 3:] = T_zeroed_odom[:3, :3]
+    return T_zeroed_odom @ T_odom_base, turn @ covariance @ turn.T
 
 
 def matrix_of(position: Any, q: Any) -> Array:

@@ -13,7 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from esvo_py.errors import EsvoError
-from esvo_py.ros.main import PROFILE_VARIABLES, RANGE_VARIABLE
+from esvo_py.ros.host import reclaim_shared_memory
+from esvo_py.ros.main import ALL, PROFILE_VARIABLES, RANGE_VARIABLE, STOP_SIGNALS
+from esvo_py.ros.parameters import Parameters
 
 # With glibc's own thresholds, every large message is mapped, zeroed and unmapped again.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -22,18 +24,34 @@ PR_SET_PDEATHSIG = 1
 STOP_S = 30
 
 
-def node_names(parameters: Mapping[str, Any]) -> list[str]:
-    """The nodes that these parameters call for, in the order in which data flows. Each gets all the parameters."""
-    player, tracking = bool(parameters.get("recording")), not parameters.get("poses")
-    return ["player"] * player + ["time_surface"] + ["tracking"] * tracking + ["mapping"]
+def process_names(parameters: Parameters) -> list[str]:
+    """The processes that these parameters call for, in the order in which data flows. Each gets all the parameters."""
+    return ["player"] * bool(parameters.recording) + ([ALL] if parameters.one_process else parameters.node_names)
+
+
+def parameter_words(parameters: Mapping[str, Any]) -> list[str]:
+    """Parameters as ROS arguments. Text is quoted, so that a serial number such as 00000198 stays text."""
+    return [
+        word for key, value in parameters.items() for word in ("-p", f"{key}:={json.dumps(value, ensure_ascii=False)}")
+    ]
 
 
 def command(name: str, parameters: Mapping[str, Any], namespace: str = "/esvo") -> list[str]:
-    """The command line of one node."""
+    """The command line of one process."""
     words = [sys.executable, "-m", "esvo_py.ros.main", name, "--ros-args", "-r", f"__ns:={namespace}"]
-    for key, value in parameters.items():
-        words += ["-p", f"{key}:={json.dumps(value, ensure_ascii=False)}"]
-    return [*words, "--disable-external-lib-logs"]
+    return [*words, *parameter_words(parameters), "--disable-external-lib-logs"]
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """A list that Ctrl-C and SIGTERM add their numbers to, in place of ending the program at an arbitrary point."""
+    stops: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: stops.append(number)) for number in STOP_SIGNALS}
+    try:
+        yield stops
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 @contextmanager
@@ -48,14 +66,13 @@ def private_environment(domain: int | None = None) -> Iterator[dict[str, str]]:
         yield {**ENVIRONMENT, **kept, RANGE_VARIABLE: "LOCALHOST", "ROS_DOMAIN_ID": str(domain)}
 
 
-def run_graph(parameters: Mapping[str, Any], environment: Mapping[str, str]) -> None:
-    """Returns when the player ends, or on SIGINT or SIGTERM, with every node stopped and its results written."""
-    stops: list[int] = []
-    handlers = {n: signal.signal(n, lambda number, _: stops.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
+def run_graph(parameters: Parameters, environment: Mapping[str, str], stops: list[int]) -> None:
+    """Returns when the player ends or `stops` has an entry, with every node stopped and its results written."""
     children: dict[str, subprocess.Popen[bytes]] = {}
     try:
-        for name in node_names(parameters):
-            children[name] = subprocess.Popen(command(name, parameters), env=environment, preexec_fn=_detach)
+        for name in process_names(parameters):
+            words = command(name, parameters.to_mapping())
+            children[name] = subprocess.Popen(words, env=environment, preexec_fn=_detach)
         while not stops and all(child.poll() is None for child in children.values()):
             time.sleep(0.02)
     finally:
@@ -65,8 +82,7 @@ def run_graph(parameters: Mapping[str, Any], environment: Mapping[str, str]) -> 
                 child.wait(STOP_S)
             child.kill()
             child.wait()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        reclaim_shared_memory()
     for name, child in children.items():
         if child.returncode not in (0, -signal.SIGTERM):
             raise EsvoError(f"the {name} node stopped with status {child.returncode}; its message is above")

@@ -1,57 +1,79 @@
 """The graph as actions for `ros2 launch`; the launch files only add their own arguments."""
 
+import atexit
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
 from ament_index_python.packages import get_package_share_path
-from launch.actions import DeclareLaunchArgument, OpaqueFunction, Shutdown
+from launch.actions import DeclareLaunchArgument, LogInfo, OpaqueFunction, Shutdown
 from launch.launch_description import LaunchDescription
 from launch_ros.actions import Node
 
-from esvo_py.io.results import prepare_output
-from esvo_py.ros.graph import ENVIRONMENT, node_names
+from esvo_py.errors import NoResultError
+from esvo_py.io.inputs import LIVE_POSES
+from esvo_py.io.results_folder import OutputFolder
+from esvo_py.io.results_writer import ResultsWriter, check_result
+from esvo_py.ros.graph import ENVIRONMENT, STOP_S, parameter_words, process_names
+from esvo_py.ros.host import reclaim_shared_memory
 from esvo_py.ros.main import BAD_INPUT
-from esvo_py.ros.parameters import Parameters, read_parameters
+from esvo_py.ros.parameters import Parameters, parse_value, read_parameters
 
 SPECS = {spec.name: spec for spec in fields(Parameters)}
-SHARED_PARAMETERS = "calibration", "output", "save_depth", "poses", "mapper", "use_imu"
+PLAYER_PARAMETERS = "recording", "right", "start", "duration", "rate", "crowd", "loop", "lockstep"
 RVIZ_TOPICS = "left/time_surface", "right/time_surface", "depth/image", "points", "map", "path"
+SWITCH = {"default_value": "false", "choices": ["true", "false"]}
 Arguments = Mapping[str, str]
 
 
-def describe(actions: Callable[[Arguments], list[Any]], *parameters: str, **more: dict[str, Any]) -> LaunchDescription:
-    """A launch file. It takes the shared arguments, these node parameters, and `more`, as launch declares them."""
+def describe(actions: Callable[[Arguments], list[Any]], *without: str, **more: dict[str, Any]) -> LaunchDescription:
+    """A launch file. Its arguments are the nodes' parameters but `without`, the shared ones, and `more`."""
     declared: dict[str, dict[str, Any]] = {
         "namespace": {"default_value": "esvo", "description": "Of the nodes and their topics."},
         "config": {"default_value": "", "description": "A parameter file, like config/esvo.yaml."},
-        "rviz": {"default_value": "false", "description": "Start RViz.", "choices": ["true", "false"]},
-        "overwrite": {
-            "default_value": "false",
-            "description": "Replace earlier results.",
-            "choices": ["true", "false"],
-        },
-        "use_sim_time": {"default_value": "false", "description": "Follow /clock.", "choices": ["true", "false"]},
+        "rviz": {**SWITCH, "description": "Start RViz."},
+        "overwrite": {**SWITCH, "description": "Replace earlier results in `output`, instead of adding a subfolder."},
+        "use_sim_time": {**SWITCH, "description": "Follow /clock."},
     }
-    for name in (*SHARED_PARAMETERS, *parameters):
-        declared[name] = {"default_value": "", "description": SPECS[name].metadata["description"]}
+    for name, spec in SPECS.items():
+        if name not in without:  # empty leaves it to `config`
+            declared[name] = {"default_value": "", "description": spec.metadata["description"]}
     declared |= more
-    start = OpaqueFunction(function=lambda context: actions({n: context.launch_configurations[n] for n in declared}))
-    return LaunchDescription([*(DeclareLaunchArgument(name, **about) for name, about in declared.items()), start])
+
+    def start(context: Any) -> list[Any]:
+        typed = [word.partition(":=")[0] for word in context.argv]
+        # Launch ignores a name that nobody declares. It may be that of a file which includes ours, so this only warns.
+        slips = {
+            name: near[0] for name in typed if name not in declared and (near := get_close_matches(name, declared))
+        }
+        warnings = [
+            LogInfo(msg=f"esvo_py has no argument {name}; the nearest is {near}") for name, near in slips.items()
+        ]
+        return [*warnings, *actions({name: context.launch_configurations[name] for name in declared})]
+
+    arguments = [DeclareLaunchArgument(name, **about) for name, about in declared.items()]
+    return LaunchDescription([*arguments, OpaqueFunction(function=start)])
 
 
-def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> list[Node]:
-    """The nodes. The launch ends with the player, unless RViz is open, and when a node refuses its input."""
+def parameters_of(arguments: Arguments) -> tuple[Parameters, bool]:
+    """The file's parameters, overridden by the arguments; and whether to follow /clock."""
     given = read_parameters(Path(arguments["config"]).expanduser()) if arguments["config"] else {}
-    clock = {"use_sim_time": given.pop("use_sim_time", False) or arguments["use_sim_time"] == "true"}
-    for name, text in arguments.items():
-        if name in SPECS and text:
-            given[name] = text if isinstance(SPECS[name].default, str) else yaml.safe_load(text)
-    parameters, rviz = Parameters.from_mapping(given), arguments["rviz"] == "true"
+    use_sim_time = given.pop("use_sim_time", False) or arguments["use_sim_time"] == "true"
+    given |= {name: parse_value(name, text) for name, text in arguments.items() if name in SPECS and text}
+    return Parameters.from_mapping(given), use_sim_time
+
+
+def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> list[Any]:
+    """The nodes. The launch ends with the player, unless RViz is open, and when a node refuses its input."""
+    (parameters, use_sim_time), rviz = parameters_of(arguments), arguments["rviz"] == "true"
+    clock, notices = {"use_sim_time": use_sim_time}, []
+    atexit.register(reclaim_shared_memory)
     if parameters.output:
-        prepare_output(Path(parameters.output).expanduser(), arguments["overwrite"] == "true")
+        parameters = replace(parameters, output=str(_hold_output(parameters, arguments["overwrite"] == "true")))
+        notices.append(LogInfo(msg=f"The results go into {parameters.output}."))
 
     def on_exit(name: str) -> Callable[[Any, Any], Any]:
         ends = name == "player" and not rviz
@@ -62,20 +84,43 @@ def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> l
         Node(
             package="esvo_py",
             executable=f"{name}_node",
-            parameters=[parameters.to_mapping() | clock],
+            ros_arguments=parameter_words(parameters.to_mapping() | clock),
             remappings=list(remappings),
             additional_env=ENVIRONMENT,
             respawn=name != "player",
             respawn_delay=0.1,
+            sigterm_timeout=str(STOP_S),
             on_exit=on_exit(name),
             **shared,
         )
-        for name in node_names(given)
+        for name in process_names(parameters)
     ]
     if rviz:
-        view = ["-d", str(get_package_share_path("esvo_py") / "config" / "esvo.rviz")]
+        world = parameters.odom_frame if parameters.poses in LIVE_POSES else parameters.map_frame
+        view = ["-d", str(get_package_share_path("esvo_py") / "config" / "esvo.rviz"), "-f", world]
         topics = [(f"/esvo/{topic}", topic) for topic in RVIZ_TOPICS]
-        nodes.append(
-            Node(package="rviz2", executable="rviz2", arguments=view, remappings=topics, parameters=[clock], **shared)
-        )
-    return nodes
+        words = {"arguments": view, "ros_arguments": parameter_words(clock)}
+        nodes.append(Node(package="rviz2", executable="rviz2", remappings=topics, **words, **shared))
+    return [*notices, *nodes]
+
+
+def _hold_output(parameters: Parameters, overwrite: bool) -> Path:
+    """The folder for the nodes to write into. When the launch exits, they have ended, and it finishes their results."""
+    output = OutputFolder(
+        Path(parameters.output).expanduser(), "replace" if overwrite else "keep", parameters.input_paths
+    )
+    results = ResultsWriter(output.working, "launch")
+
+    def finish() -> None:
+        with output:
+            results.close()
+            try:
+                if results.summary:  # or a node that was started by hand still writes, and will finish them
+                    check_result(results.summary, parameters.poses)
+                    output.accept()
+            except NoResultError as error:
+                print(f"esvo: {error}", file=sys.stderr)
+            print(output.whereabouts())
+
+    atexit.register(finish)
+    return output.working

@@ -1,32 +1,28 @@
-"""What the nodes share: parameters, a cheap spin, diagnostics, and their part of summary.json."""
+"""What the nodes share: parameters, a cheap spin, diagnostics, and their share of the results."""
 
-import fcntl
-import gc
-import json
-import os
 import resource
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
 from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor
-from rclpy.impl.implementation_singleton import rclpy_implementation
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from std_msgs.msg import UInt8MultiArray
 
 from esvo_py.data import Finding
-from esvo_py.io.results import SUMMARY, write_summary
+from esvo_py.errors import HARMLESS, ResultsError
+from esvo_py.io.results_folder import exclusive
+from esvo_py.io.results_writer import ResultsWriter
+from esvo_py.ros.host import claim_name
 from esvo_py.ros.parameters import Parameters
+from esvo_py.ros.polling import Waiter, serve, take
 from esvo_py.ros.wire import pack
-from esvo_py.warmup import compile_kernels
 
 try:
     from tf2_msgs.msg import TFMessage
@@ -34,7 +30,6 @@ except ImportError:  # every robot has it, but it has no wheel
     TFMessage = None
 
 TICK_S = 0.05  # how often services and slow topics are looked at
-HARMLESS = "hot_pixels", "flicker"  # findings that the filters deal with
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 ALL_LATCHED = QoSProfile(depth=100, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
@@ -44,26 +39,19 @@ def best_effort(depth: int) -> QoSProfile:
     return QoSProfile(depth=depth, reliability=ReliabilityPolicy.BEST_EFFORT)
 
 
-def take(subscription: Any) -> list[tuple[Any, int]]:
-    """The waiting messages, oldest first, each with the system time (ns) at which DDS received it."""
-    taken: list[tuple[Any, int]] = []
-    while len(taken) < subscription.qos_profile.depth:
-        if not (found := subscription.handle.take_message(subscription.msg_type, subscription.raw)):
-            break
-        taken.append((found[0], found[1]["received_timestamp"] or time.time_ns()))
-    return taken
-
-
 class EsvoNode(Node):
-    """A node that is spun by `run`. An rclpy executor would cost more than the stages do."""
+    """A node that is spun by `run`."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, namespace="esvo", automatically_declare_parameters_from_overrides=True)
         self.parameters = self._declare()
-        self.output = self._output_folder()
-        self.running = True
+        self._claim = claim_name(self.context.get_domain_id(), self.get_fully_qualified_name())
+        output = self.parameters.path("output")
+        self.results = ResultsWriter(output, name, self.parameters.save_depth) if output else None
+        self.running = self.reports_usage = True
+        self.report_due = False  # set it to publish diagnostics before their second is up
         self.wakers: list[Any] = []  # the subscriptions that end a wait
-        self._stage_seconds = self._start_cpu_s = 0.0
+        self.stage_seconds = self._start_cpu_s = 0.0
         self.dropped: Counter[str] = Counter()
         self.found: dict[str, Finding] = {}  # all that was ever found, by kind
         self._passing: list[Finding] = []
@@ -86,9 +74,8 @@ class EsvoNode(Node):
         """What is awaited, if anything; the values to show; what is wrong. Called about once a second."""
         return "", {}, []
 
-    def finish(self, folder: Path) -> dict[str, Any]:
-        """Closes the node's files, and returns its entries for summary.json."""
-        return {}
+    def finish(self, results: ResultsWriter) -> None:
+        """Hands over what the node knows at its end."""
 
     def inbox(self, kind: Any, topic: str, qos: QoSProfile | int, raw: bool = True) -> Any:
         """A subscription that is read with `take`."""
@@ -120,7 +107,9 @@ class EsvoNode(Node):
 
     def compile(self) -> None:
         """Compiles the kernels or loads them. One node does it at a time, so that the others find them cached."""
-        with _locked(Path(__file__).parent):
+        from esvo_py.warmup import compile_kernels  # the player needs none of them
+
+        with exclusive(Path(__file__).parent):
             compile_kernels(self.parameters.settings, self.parameters.poses == "static", self.get_logger().info)
 
     @contextmanager
@@ -128,34 +117,37 @@ class EsvoNode(Node):
         """Counts processor time as the stage's."""
         began_s = time.thread_time()
         yield
-        self._stage_seconds += time.thread_time() - began_s
+        self.stage_seconds += time.thread_time() - began_s
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A full disk must not stop a robot: a failure to write becomes a finding."""
+        try:
+            yield
+        except ResultsError as error:
+            self.complain("not_written", str(error))
 
     def run(self) -> None:
-        """Spins until SIGINT or SIGTERM, then handles what is left and writes the results."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(self, "running", False))
-        gc.freeze()  # a full collection over numba's objects would stall the node
+        """Spins while `running`, then handles what is left and writes the results."""
         try:
             self.spin()
         finally:
             self._report()
-            if self.output:
-                self._write_summary(self.output, self.finish(self.output))
+            if self.results:
+                with self.results:
+                    self.finish(self.results)
+                    self._note_usage(self.results)
 
     def spin(self) -> None:
         """Waits and works in turn."""
-        assert self.context.handle
-        waiting = rclpy_implementation.WaitSet(2, 0, 0, 0, 0, 0, self.context.handle)
-        tick_s = 0.0
+        waiter, tick_s = Waiter(self), 0.0
         while self.running:
             if time.monotonic() >= tick_s:
                 tick_s = time.monotonic() + TICK_S
                 self.housekeep()
-            waiting.clear_entities()
-            for subscription in self.wakers:
-                waiting.add_subscription(subscription.handle)
-            waiting.wait(int(TICK_S * 1e9))
+            waiter.wait(self.wakers, TICK_S)
             self.work()
+        self.work()
 
     def housekeep(self) -> None:
         """Serves the slow topics and the services, and publishes diagnostics when they are due."""
@@ -165,17 +157,16 @@ class EsvoNode(Node):
                 for message, _ in take(subscription):
                     subscription.callback(message)
         for service in self.services:
-            request, header = service.handle.service_take_request(service.srv_type.Request)
-            if header is not None:
-                service.send_response(service.callback(request, service.srv_type.Response()), header)
+            serve(service)
         self.tick()
-        if time.monotonic() - self._reported_s >= 1 or (not self._was_ready and self.ready()):
+        if self.report_due or time.monotonic() - self._reported_s >= 1 or (not self._was_ready and self.ready()):
             self._report()
 
     def _report(self) -> None:
         if not self._was_ready:
             self._start_cpu_s = time.process_time()
         self._was_ready, self._reported_s = self._was_ready or self.ready(), time.monotonic()
+        self.report_due = False
         awaited, values, findings = self.status()
         findings, self._passing = [*findings, *self._passing], []
         for finding in findings:
@@ -225,54 +216,14 @@ class EsvoNode(Node):
             self.declare_parameter(name, value, descriptor, ignore_override=True)
         return parameters
 
-    def _output_folder(self) -> Path | None:
-        """Where this node has finished a run before, it takes a subfolder, so that a restart overwrites nothing."""
-        if not self.parameters.output:
-            return None
-        folder = base = Path(self.parameters.output).expanduser()
-        for number in count(2):
-            summary = _read_summary(folder)
-            if not summary or self.get_name() not in summary.get("nodes", [self.get_name()]):
-                break
-            folder = base / f"run{number}"
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
-
-    def _write_summary(self, folder: Path, entries: dict[str, Any]) -> None:
-        name, peak_mb = self.get_name(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        usage = {"awaited": self._awaited, "cpu_seconds": time.process_time() - self._start_cpu_s, "peak_mb": peak_mb}
-        part = {
-            "nodes": {name: usage},
-            "settings": asdict(self.parameters.settings),
-            "stage_seconds": {name: self._stage_seconds} if self._stage_seconds else {},
-            "sent_bytes": self._sent_bytes,
-            "dropped": self.dropped,
-            "findings": [asdict(finding) for finding in self.found.values()],
-            **entries,
-        }
-        with _locked(folder):  # the nodes may all end at once
-            summary = _read_summary(folder)
-            for key, value in part.items():
-                if isinstance(value, dict):
-                    summary.setdefault(key, {}).update(value)
-                else:
-                    summary[key] = summary.get(key, []) + value if isinstance(value, list) else value
-            write_summary(folder, summary)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _read_summary(folder: Path) -> dict[str, Any]:
-    path = folder / SUMMARY
-    return json.loads(path.read_text()) if path.exists() else {}
+    def _note_usage(self, results: ResultsWriter) -> None:
+        usage: dict[str, Any] = {"awaited": self._awaited, "cpu_seconds": 0.0, "peak_mb": 0}
+        if self.reports_usage:
+            usage["cpu_seconds"] = time.process_time() - self._start_cpu_s
+            usage["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        results.note(nodes={self.get_name(): usage}, settings=asdict(self.parameters.settings))
+        results.note(sent_bytes=self._sent_bytes, dropped=self.dropped)
+        results.add_findings(self.found.values())
 
 
 def _left_for_take(message: Any) -> None:

@@ -1,7 +1,6 @@
 """Plays any recording that `esvo run` reads, a slice at a time, once the nodes are ready for it."""
 
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +8,21 @@ import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray
 from sensor_msgs.msg import PointCloud2
 
-from esvo_py.cli.options import rig_for
-from esvo_py.data import EVENT, SLICE_US, Finding
+from esvo_py.data import EVENT, FRAME_US, SLICE_US, Finding
 from esvo_py.errors import SettingsError
+from esvo_py.io.calibration import to_kalibr
+from esvo_py.io.inputs import rig_for, rig_source
 from esvo_py.io.messages import encode_events
 from esvo_py.io.recording import open_recording
-from esvo_py.ros.graph import node_names
+from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.ros.intake import SIDES
-from esvo_py.ros.node import ALL_LATCHED, LATCHED, TICK_S, EsvoNode, best_effort, take
+from esvo_py.ros.node import ALL_LATCHED, LATCHED, TICK_S, EsvoNode, best_effort
+from esvo_py.ros.polling import Waiter, take
+from esvo_py.ros.wire import unpack
 
 MAX_LATE_S = 0.25  # after a longer stall it plays on, instead of catching up in a burst
+FRAMES_AHEAD = 2  # of the mapper, in lockstep; few enough for every queue on the way
+ANSWER_S = 5.0  # in lockstep, a frame that gets no answer within this is taken never to have been made
 
 
 class Player(EsvoNode):
@@ -29,14 +33,15 @@ class Player(EsvoNode):
         given = self.parameters
         if not given.recording:
             raise SettingsError("there is nothing to play; set the parameter 'recording'")
-        right, calibration = (Path(name).expanduser() if name else None for name in (given.right, given.calibration))
-        self._recording = open_recording(Path(given.recording).expanduser(), right)
-        self._rig = rig_for(self._recording, calibration, mono=given.needs_one_camera)
+        self._recording = open_recording(Path(given.recording).expanduser(), given.path("right"))
+        self._rig = rig_for(self._recording, given.path("calibration"), mono=given.needs_one_camera)
         self._events = [self.create_publisher(PointCloud2, f"{side}/events", best_effort(10)) for side in SIDES]
         self._send_imu = self.internal_sender("imu", 20)
         self.internal_sender("rig", LATCHED)(self._rig)
-        self._unready = {f"{self.get_namespace().rstrip('/')}/{name}" for name in node_names(asdict(given))[1:]}
+        self._unready = {f"{self.get_namespace().rstrip('/')}/{name}" for name in given.node_names}
         self._packets, self._late_s, self._wall_s = 0, 0.0, 0.0
+        self._answers = self.internal_inbox("edges", ALL_LATCHED) if given.lockstep else None
+        self._unanswered, self._waiter = 0, Waiter(self)  # frames that the mapper has yet to finish
 
     def spin(self) -> None:
         given = self.parameters
@@ -47,6 +52,7 @@ class Player(EsvoNode):
             self._play()
             while given.loop and self.running:
                 self._play()
+            self._await_answers(0)
         self.running = False
 
     def status(self) -> tuple[str, dict[str, Any], list[Finding]]:
@@ -56,9 +62,18 @@ class Player(EsvoNode):
             findings = [*findings, Finding("slow_player", message)]
         return " and ".join(sorted(self._unready)), {"seconds played": self._packets * SLICE_US / 1e6}, findings
 
-    def finish(self, folder: Path) -> dict[str, Any]:
-        played_s = self._packets * SLICE_US / 1e6
-        return {"recording": self.parameters.recording, "duration_s": played_s, "wall_s": self._wall_s}
+    def finish(self, results: ResultsWriter) -> None:
+        source = rig_source(self._recording, self.parameters.path("calibration"))
+        results.note(recording=self.parameters.recording, calibration={"source": source, "given": to_kalibr(self._rig)})
+        results.note(duration_s=self._packets * SLICE_US / 1e6, wall_s=self._wall_s)
+
+    def _await_answers(self, most: int) -> None:
+        """In lockstep, waits until the mapper has at most so many frames left to finish."""
+        deadline_s = time.monotonic() + ANSWER_S
+        while self._answers and self._unanswered > most and self.running:
+            self._waiter.wait([self._answers], TICK_S)
+            answers = sum(unpack(raw).run >= 0 for raw, _ in take(self._answers))
+            self._unanswered = 0 if time.monotonic() > deadline_s else max(self._unanswered - answers, 0)
 
     def _wait_for_nodes(self) -> None:
         reports = self.inbox(DiagnosticArray, "/diagnostics", ALL_LATCHED, raw=False)
@@ -88,6 +103,10 @@ class Player(EsvoNode):
             for publisher, packet in zip(self._events, packets):
                 publisher.publish(packet)
             self._packets += 1
+            if given.lockstep and chunk.until_us % FRAME_US == 0:
+                self._unanswered += 1
+                self._await_answers(FRAMES_AHEAD)
+                due_s = max(due_s, time.monotonic())
             if due_s >= tick_s:
                 tick_s = due_s + 4 * TICK_S
                 self.housekeep()

@@ -2,7 +2,7 @@
 
 import importlib
 import time
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import IMU, LEFT, RIGHT, Array, Finding
 from esvo_py.errors import EsvoError, SettingsError
-from esvo_py.io.calibration import load_rig, rig_from_camera_infos
+from esvo_py.io.calibration import load_rig, rig_from_camera_infos, to_kalibr
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, decode_imu
+from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.rig import Rig
 from esvo_py.ros import cdr
 from esvo_py.ros.frames import Tree, mounted
 from esvo_py.ros.intake import SIDES, Intake
-from esvo_py.ros.node import ALL_LATCHED, LATCHED, EsvoNode, TFMessage, best_effort, take
+from esvo_py.ros.node import ALL_LATCHED, LATCHED, EsvoNode, TFMessage, best_effort
+from esvo_py.ros.polling import take
 from esvo_py.ros.timing import Budget
 from esvo_py.ros.wire import Parcel, Setup, unpack
 
@@ -30,7 +32,9 @@ class TimeSurfaceNode(EsvoNode):
     def __init__(self) -> None:
         super().__init__("time_surface")
         given = self.parameters
-        self._rig: Rig | None = load_rig(Path(given.calibration).expanduser()) if given.calibration else None
+        calibration = None if given.recording else given.path("calibration")  # the player sends the one it has checked
+        self._rig: Rig | None = load_rig(calibration) if calibration else None
+        self._rig_source, self._resets = given.calibration, 0
         self._intake: Intake | None = None
         self._inboxes: dict[int, Any] = {}
         self._tree, self._budget = Tree(), Budget()
@@ -46,7 +50,9 @@ class TimeSurfaceNode(EsvoNode):
         self._images = [self.create_publisher(Image, f"{side}/time_surface", 1) for side in SIDES]
         self._send_setup = self.internal_sender("setup", LATCHED)
         self._send_slice, self._send_frame = self.internal_sender("slices", 20), self.internal_sender("frames", 4)
-        self._infos = [self.inbox(CameraInfo, f"{side}/camera_info", best_effort(1), raw=False) for side in SIDES]
+        # Listening to camera_info would make a DAVIS's driver read out and send its frames.
+        sides = () if given.calibration or given.recording else SIDES
+        self._infos = [self.inbox(CameraInfo, f"{side}/camera_info", best_effort(1), raw=False) for side in sides]
         self._latest_infos: dict[int, CameraInfo] = {}
         self._player_rig, self._player_imu = self.internal_inbox("rig", LATCHED), self.internal_inbox("imu", 100)
         self._imu = self.inbox(Imu, "imu", best_effort(400)) if given.use_imu else None
@@ -70,7 +76,7 @@ class TimeSurfaceNode(EsvoNode):
         queues = {side: taken for side, inbox in self._inboxes.items() if (taken := take(inbox))}
         size = sum(len(raw) for queue in queues.values() for raw, _ in queue)
         waited_s = max(((time.time_ns() - queue[0][1]) / 1e9 for queue in queues.values()), default=0)
-        stride = self._budget.stride(size, waited_s)
+        stride = 1 if self.parameters.lockstep else self._budget.stride(size, waited_s)
         packets = []
         for side, queue in queues.items():
             self._heard_s[side], kept = began_s, queue[::-stride][::-1]
@@ -91,9 +97,9 @@ class TimeSurfaceNode(EsvoNode):
             made = list(intake.advance())
         for piece, frame in made:
             if stride == 1 or len(piece.content.left):  # a slice emptied by shedding would pass for rest
-                self._send_slice(piece)
+                self._send_slice(replace(piece, resets=self._resets))
             if frame:
-                self._publish(frame)
+                self._publish(replace(frame, resets=self._resets))
         if packets:
             self._budget.spent(sum(len(raw) for *_, raw in packets), time.monotonic() - began_s)
 
@@ -118,10 +124,12 @@ class TimeSurfaceNode(EsvoNode):
         awaited = " and ".join(f"{name} events on {self.resolve_topic_name(f'{name}/events')}" for name in silent)
         return awaited, values, intake.surfaces.findings + ([] if silent else intake.offset_finding())
 
-    def finish(self, folder: Path) -> dict[str, Any]:
+    def finish(self, results: ResultsWriter) -> None:
+        results.note(stage_seconds={"surface": self.stage_seconds})
         if self._intake:
-            self.dropped.update(self._intake.surfaces.dropped)
-        return {}
+            results.note(dropped=self._intake.surfaces.dropped)
+        if self._rig and not self.parameters.recording:
+            results.note(calibration={"source": self._rig_source, "given": to_kalibr(self._rig)})
 
     def _set_up(self) -> None:
         given = self.parameters
@@ -131,6 +139,9 @@ class TimeSurfaceNode(EsvoNode):
             self._latest_infos.update((side, info) for info, _ in take(inbox))
         if self._rig is None and len(self._latest_infos) == 2:
             self._rig = rig_from_camera_infos(self._latest_infos[LEFT], self._latest_infos[RIGHT])
+            self._rig_source = "the camera_info topics"
+            while self._infos:
+                self.destroy_subscription(self._infos.pop())
         prefix = "_".join([*filter(None, self.get_namespace().split("/")), "left"])
         left, rect = given.camera_frame or f"{prefix}_optical", f"{prefix}_rect_optical"
         T_base_left = self._tree.lookup(given.base_frame, left) if given.camera_frame else mounted(given.mounting)
@@ -182,5 +193,6 @@ class TimeSurfaceNode(EsvoNode):
     def _reset(self, _: Any, response: Any) -> Any:
         if self._intake:
             self._intake.reset()
+            self._resets += 1
         response.success, response.message = True, "the map is dropped; odometry goes on from its last pose"
         return response

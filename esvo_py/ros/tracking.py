@@ -1,140 +1,164 @@
-"""The tracking node: slices and maps in; odometry, pose, path, TF and trajectory.txt out."""
+"""The tracking node: slices and maps in; odometry, pose, path, quality, TF and trajectory.txt out."""
 
 import time
-from pathlib import Path
+from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from geometry_msgs.msg import PoseStamped
-from nav_msgs.msg import Odometry
-from nav_msgs.msg import Path as PathMessage
+from std_srvs.srv import Trigger
 
-from esvo_py.data import FRAME_US, SLICE_US, Finding, Motion, State
-from esvo_py.io.results import StateLog, TrajectoryWriter
-from esvo_py.numerics.geometry import quaternion
-from esvo_py.ros import cdr
+from esvo_py.data import FRAME_US, SLICE_US, EdgeMap, Finding, Motion, Quality, State
+from esvo_py.io.results_writer import ResultsWriter
+from esvo_py.numerics.geometry import inverse
 from esvo_py.ros.follower import Follower
-from esvo_py.ros.frames import base_motion
-from esvo_py.ros.node import TFMessage
+from esvo_py.ros.frames import zeroing
+from esvo_py.ros.node import ALL_LATCHED
+from esvo_py.ros.pose_topics import SILENT, PoseTopics, standing_in
 from esvo_py.ros.timing import Budget, Latency
-from esvo_py.ros.wire import Parcel, Setup
+from esvo_py.ros.wire import Anchor, Parcel, Setup
 from esvo_py.tracking.stage import Tracker
 
-PATH_POSES = 1000
+SILENT_S = 0.3  # without a slice, before the state is `silent`: Nav2's default tolerance for a transform
 
 
 class TrackingNode(Follower):
-    """Publishes a pose for every slice, from the first map on."""
+    """Publishes odometry for every slice. Before the first pose, it stands at the origin."""
 
     def __init__(self) -> None:
         super().__init__("tracking")
         self._tracker: Tracker | None = None
-        self._state, self._stepped_s = State.WAITING, 0.0
+        self._anchor: Anchor | None = None  # None until the mapper has said whether an earlier tracker left one
+        self._state, self._quality, self._stepped_s = SILENT, Quality(), 0.0
         self._motions: list[Motion] = []
-        self._R_level = np.eye(3)
-        self._budget, self._log = Budget(), StateLog()
+        self._held: deque[tuple[Parcel, int]] = deque()  # in lockstep: the slices that wait for a map
+        self._offers: list[Parcel] = []
+        self._map_due = False
+        self._budget = Budget()
         self._latencies = {"closing packet": Latency(), "all packets": Latency()}
-        self._trail: list[tuple[int, list[float]]] = []
-        self._trail_step_ns = self._path_sent_ns = 50_000_000
-        self._trajectory = self.output and TrajectoryWriter(self.output, append=True)
 
-        self._odometry = self.create_publisher(Odometry, "odometry", 20)
-        self._pose = self.create_publisher(PoseStamped, "pose", 20)
-        self._path = self.create_publisher(PathMessage, "path", 1)
-        self._tf: Any = TFMessage and self.parameters.publish_tf and self.create_publisher(TFMessage, "/tf", 100)
+        self._topics = PoseTopics(self)
         self._send_motions = self.internal_sender("motions", 10)
+        self.create_service(Trigger, "zero_odometry", self._zero_odometry)
         self.compile()
-        self._slices, self._maps = self.internal_inbox("slices", 50), self.internal_inbox("edges", 1)
-        self.wakers = [self._slices]
+        self._slices, self._maps = self.internal_inbox("slices", 50), self.internal_inbox("edges", ALL_LATCHED)
+        self.wakers = [self._slices, self._maps] if self.parameters.lockstep else [self._slices]
 
-    def start(self, setup: Setup) -> None:
+    def start(self, setup: Setup, reset: bool) -> None:
         self._tracker, self._motions = Tracker(setup.rig, self.parameters.settings), []
-        self._state = State.WAITING
+
+    def tick(self) -> None:
+        super().tick()
+        if self._state != SILENT and time.monotonic() - self._stepped_s > SILENT_S:
+            self._state, self._quality, self.report_due = SILENT, Quality(), True
+            self._topics.publish_quality(self.get_clock().now().nanoseconds, SILENT, self._quality, self._reset_count())
 
     def work(self) -> None:
         began_s, backlog = time.monotonic(), self.parcels(self._slices)
-        if not backlog or not self.setup:
+        if not self.setup:
             return
-        stride = self._budget.stride(len(backlog), (time.time_ns() - backlog[0][1]) / 1e9)
-        kept = backlog[::-stride][::-1]
-        for parcel, _ in kept:
-            self.dropped["shed slices"] += self.follow(self.setup, parcel, SLICE_US)
-            self._step(self.setup, parcel)
-        self._stepped_s = time.monotonic()
-        self._budget.spent(len(kept), self._stepped_s - began_s)
+        self._take_maps(self.setup)
+        if self.parameters.lockstep:
+            self._held.extend(backlog)
+            while self._held and not self._map_due:
+                self._step(self.setup, self._held.popleft()[0])
+        elif backlog:
+            stride = self._budget.stride(len(backlog), (time.time_ns() - backlog[0][1]) / 1e9)
+            kept = backlog[::-stride][::-1]
+            for parcel, _ in kept:
+                self._step(self.setup, parcel)
+            self._budget.spent(len(kept), time.monotonic() - began_s)
 
     def ready(self) -> bool:
-        return self._tracker is not None and self.connected(self._slices, self._maps)
+        return self._tracker is not None and self._anchor is not None and self.connected(self._slices)
 
     def status(self) -> tuple[str, dict[str, Any], list[Finding]]:
         if self._tracker is None:
             return "time_surface to have a calibration", {}, []
-        values: dict[str, Any] = {"state": self._state.value, "IMU in use": self._tracker.imu_in_use}
+        values: dict[str, Any] = {
+            "state": self._state,
+            "inlier share": round(self._quality.inlier_share, 2),
+            "residual px": round(self._quality.residual_px, 2),
+            "landmarks": self._quality.landmarks,
+            "reset count": self._reset_count(),
+            "IMU in use": self._tracker.imu_in_use,
+        }
         for name, latency in self._latencies.items():
             values |= {f"latency from {name}, {figure} ms": ms for figure, ms in latency.milliseconds().items()}
         findings = list(self._tracker.findings)
         if self._state == State.LOST:
             findings.append(Finding("lost", "tracking was lost, and the pose is a prediction; face some nearby edges"))
         awaited = ""
-        if time.monotonic() - self._stepped_s > 0.5:
+        if self._state == SILENT:
             awaited = "events from time_surface"
         elif self._state == State.WAITING:
             awaited = "motion in view of both cameras" if self.connected(self._maps) else "the mapping node"
         return awaited, values, findings
 
-    def finish(self, folder: Path) -> dict[str, Any]:
-        if self._trajectory:
-            self._trajectory.close(self._R_level)
-        return {
-            **self._log.summary(),
-            "imu_in_use": bool(self._tracker and self._tracker.imu_in_use),
-            "latency_ms": {name: latency.milliseconds() for name, latency in self._latencies.items()},
-        }
+    def finish(self, results: ResultsWriter) -> None:
+        latency_ms = {name: latency.milliseconds() for name, latency in self._latencies.items()}
+        results.note(stage_seconds={"tracking": self.stage_seconds}, latency_ms=latency_ms)
+        if self._tracker:
+            results.level(self._tracker.R_level)
+            results.note(imu_in_use=self._tracker.imu_in_use)
+
+    def _reset_count(self) -> int:
+        return self._anchor.reset_count if self._anchor else 0
+
+    def _take_maps(self, setup: Setup) -> None:
+        """The mapper answers each frame with a map or with none, and with the last anchor that it has heard of."""
+        for parcel, _ in self.parcels(self._maps):
+            edge_map, anchor = parcel.content
+            self._anchor = self._anchor or anchor or Anchor(setup.T_base_left, np.eye(4), 0, np.eye(4), 0)
+            self._offers = [*self._offers[-1:], parcel] if edge_map else self._offers
+            self._map_due = False
+
+    def _continued(self, setup: Setup, edge_map: EdgeMap) -> EdgeMap:
+        """Moves a provisional map to the last pose, of which a new or late mapper may not have heard."""
+        if not (self._anchor and self._anchor.epoch and edge_map.provisional):
+            return edge_map
+        last, T_left_rect = self._anchor, setup.rig.rectified.T_left_rect
+        T_odom_rect = last.T_odom_left @ T_left_rect
+        return replace(edge_map, T_odom_rect=T_odom_rect, T_world_odom=last.T_world_odom, epoch=last.epoch)
 
     def _step(self, setup: Setup, parcel: Parcel) -> None:
+        self.dropped["shed slices"] += self.follow(setup, parcel, SLICE_US)
         assert self._tracker
-        for offer, _ in self.parcels(self._maps):
+        offers, self._offers = self._offers, []
+        for offer in offers:
             if offer.run == parcel.run and offer.t_us <= parcel.t_us:
-                self._tracker.set_map(self.continued(setup, offer.content))
+                self._tracker.set_map(self._continued(setup, offer.content[0]))
         with self.timed():
             motion = self._tracker.step(parcel.content)
-        self._state = motion.state
-        if motion.state != State.WAITING:
-            self.last = motion
-            self._publish(setup, parcel.stamp_ns, motion)
-            delays = [time.time_ns() - arrival_ns for arrival_ns in parcel.arrivals_ns]
-            self._latencies["closing packet"].add(delays[-1:])
-            self._latencies["all packets"].add(delays[:-1])
+        if self._anchor:
+            self._publish(setup, parcel, motion, self._anchor)
+        self.report_due |= self._state != motion.state
+        self._state, self._quality, self._stepped_s = motion.state.value, motion.quality, time.monotonic()
         self._motions = [*(earlier for earlier in self._motions if earlier.t_us > motion.t_us - FRAME_US), motion]
         if motion.t_us % FRAME_US == 0:
-            self._R_level = self._tracker.R_level  # the mapper turns its file by the same
-            self._send_motions(Parcel(parcel.run, motion.t_us, (self._motions, self._R_level)))
-        if self._trajectory:
-            self._log.add(motion)
-            if motion.state != State.WAITING:
-                self._trajectory.add(motion.t_us, motion.T_world_left)
+            self._send_motions(Parcel(parcel.run, motion.t_us, (self._motions, self._tracker.R_level, self._anchor)))
+            self._map_due = True
+        if self.results:
+            with self.saving():
+                self.results.add_motion(motion)
 
-    def _publish(self, setup: Setup, stamp_ns: int, motion: Motion) -> None:
-        to_tf, to_odometry = self._tf and self._tf.get_subscription_count(), self._odometry.get_subscription_count()
-        if to_tf or to_odometry:
-            odom, base, (T_odom_base, *rest) = (
-                setup.odom_frame,
-                setup.base_frame,
-                base_motion(motion, setup.T_base_left),
-            )
-            if to_odometry:
-                self._odometry.publish(cdr.odometry(stamp_ns, odom, base, T_odom_base, *rest))
-            if to_tf:
-                edges = [(odom, base, T_odom_base), (setup.map_frame, odom, motion.T_world_odom)]
-                self._tf.publish(cdr.transforms(stamp_ns, edges if self.parameters.publish_map_tf else edges[:1]))
-        if self._pose.get_subscription_count():
-            self._pose.publish(cdr.pose(stamp_ns, setup.map_frame, motion.T_world_left))
+    def _publish(self, setup: Setup, parcel: Parcel, motion: Motion, last: Anchor) -> None:
+        if motion.state == State.WAITING:
+            self._topics.publish(setup, parcel.stamp_ns, standing_in(motion.t_us, last), last)
+            return
+        count = last.reset_count + (motion.epoch != last.epoch)  # after a fresh start, some of the way may be missing
+        self._anchor = Anchor(motion.T_odom_left, motion.T_world_odom, motion.epoch, last.T_zeroed_odom, count)
+        self._topics.publish(setup, parcel.stamp_ns, motion, self._anchor)
+        delays = [time.time_ns() - arrival_ns for arrival_ns in parcel.arrivals_ns]
+        self._latencies["closing packet"].add(delays[-1:])
+        self._latencies["all packets"].add(delays[:-1])
 
-        if not self._trail or abs(stamp_ns - self._trail[-1][0]) >= self._trail_step_ns:
-            T = motion.T_world_left
-            self._trail.append((stamp_ns, [*T[:3, 3].tolist(), *quaternion(T[:3, :3]).tolist()]))
-            if len(self._trail) > PATH_POSES:  # the whole way stays in view, ever more coarsely
-                self._trail, self._trail_step_ns = self._trail[::2], 2 * self._trail_step_ns
-        if abs(stamp_ns - self._path_sent_ns) >= 500_000_000 and self._path.get_subscription_count():
-            self._path_sent_ns = stamp_ns
-            self._path.publish(cdr.path(setup.map_frame, self._trail))
+    def _zero_odometry(self, _: Any, response: Any) -> Any:
+        if self.setup and (last := self._anchor):
+            T_zeroed_odom = zeroing(last.T_odom_left @ inverse(self.setup.T_base_left))
+            self._anchor = replace(last, T_zeroed_odom=T_zeroed_odom, reset_count=last.reset_count + 1)
+        response.success, response.message = (
+            True,
+            f"odometry is at the origin; the reset count is {self._reset_count()}",
+        )
+        return response

@@ -37,10 +37,22 @@ class Parcel:
     content: Any
     stamp_ns: int = 0  # t_us on ROS time
     arrivals_ns: tuple[int, ...] = ()  # by the system clock: a slice's packets, and last the one that closed it
+    resets: int = 0  # how many of the runs so far began with the service `reset`
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Where odometry stands. The mapper keeps a copy, so that a restarted tracker goes on from there."""
+
+    T_odom_left: Array
+    T_world_odom: Array
+    epoch: int  # of the last pose; 0 before the first
+    T_zeroed_odom: Array  # into the odom frame that is published, which the service `zero_odometry` moves
+    reset_count: int  # how often odometry has been zeroed or has started afresh
 
 
 CLASSES: dict[str, Any] = {
-    cls.__name__: cls for cls in (Setup, Parcel, Rig, Camera, Slice, Frame, Motion, Quality, EdgeMap, Keyframe)
+    cls.__name__: cls for cls in (Setup, Parcel, Anchor, Rig, Camera, Slice, Frame, Motion, Quality, EdgeMap, Keyframe)
 }
 FIELDS = {cls: [spec.name for spec in fields(cls)] for cls in CLASSES.values()}
 DTYPES = [IMU, EDGE, *map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<i8", "<f4", "<f8"))]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import cv2
 import h5py
@@ -16,7 +17,9 @@ from esvo_py.evaluation.depth import DepthPairs, open_depth, score_depth
 from esvo_py.evaluation.truth import depth_pairs
 from esvo_py.io import results
 from esvo_py.io.calibration import load_rig
+from esvo_py.io.results_streams import DepthWriter, PoseWriter
 from esvo_py.numerics.geometry import transform
+from esvo_py.tracking.given import standing
 
 NORMAL, DISTANCE_M, SPEED_M_S = np.array([0.5, 0.3, 1.0]), 4.0, 10.0
 
@@ -62,10 +65,10 @@ def perfect_run(folder, rig):
     """Exact depth at 0 s, with poses. The truth is taken 20 ms later."""
     rectified = rig.rectified
     folder.mkdir()
-    depths, poses = results.DepthWriter(folder, rectified), results.TrajectoryWriter(folder)
-    depths.add(DepthImage(0, slope(pinhole_rays(rectified.K, rectified.size), rectified.R_rect[0], 0)))
+    depths, poses = DepthWriter(folder, rectified), PoseWriter(folder)
+    depths.add(DepthImage(0, slope(pinhole_rays(rectified.K, rectified.size), rectified.R_rect[0], 0)), np.eye(4))
     for t_us in (0, 25_000, 50_000):
-        poses.add(t_us, transform(np.eye(3), np.array([0, 0, SPEED_M_S * t_us / 1e6])))
+        poses.add(replace(standing(t_us), T_odom_left=transform(np.eye(3), np.array([0, 0, SPEED_M_S * t_us / 1e6]))))
     depths.close()
     poses.close()
 

@@ -15,10 +15,12 @@ from esvo_py.evaluation.picture import ORANGE, write_picture
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at
 from esvo_py.io import results
+from esvo_py.io.results_streams import DepthWriter, Moments, PoseWriter
 from esvo_py.numerics.geometry import apply, inverse
 from esvo_py.simulation.folder import write_simulation
 from esvo_py.simulation.sequences import SEQUENCES, RigDesign
 from esvo_py.simulation.simulation import START_US, Simulation
+from esvo_py.tracking.given import standing
 
 AWKWARD = "</script><b>a & $b</b>"
 
@@ -30,14 +32,14 @@ def made(tmp_path_factory):
     simulation = Simulation(replace(SEQUENCES["mover"], rig=rig, seconds=0.5, speed=4, frames_per_s=20))
     write_simulation(simulation, folder / "truth")
     run, rectified = folder / "run", simulation.rig.rectified
-    results.prepare_output(run, overwrite=False)
-    poses, depths, moments = results.TrajectoryWriter(run), results.DepthWriter(run, rectified), results.Moments(run)
+    run.mkdir()
+    poses, depths, moments = PoseWriter(run), DepthWriter(run, rectified), Moments(run)
     T = poses_at(simulation.truth, simulation.truth[::10, 0])
     for t_us, T_world_left in zip(range(START_US, START_US + 10**6, 50_000), inverse(T[0]) @ T):
         image = DepthImage(t_us, 1.02 * simulation.true_depth(t_us, rectified).astype(np.float32))
         surface = np.full(image.depth.shape, 100, np.int8)
-        poses.add(t_us, T_world_left)
-        depths.add(image)
+        poses.add(replace(standing(t_us), T_odom_left=T_world_left))
+        depths.add(image, T_world_left @ rectified.T_left_rect)
         moments.add(Frame(t_us, surface, surface, 0.03, ()), image)
     for writer in (poses, depths, moments):
         writer.close()
@@ -118,7 +120,7 @@ def test_the_report_shows_everything_and_keeps_text_as_text(made, run):
 
 
 def test_a_run_that_never_started_still_has_a_report_and_a_picture(made, tmp_path):
-    results.TrajectoryWriter(tmp_path).close()
+    PoseWriter(tmp_path).close()
     results.write_map(tmp_path / "map.ply", np.empty((0, 3)))
     truth = results.read_poses(made / "truth/groundtruth.txt")
     write_report(tmp_path, truth)

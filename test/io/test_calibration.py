@@ -9,9 +9,10 @@ import event_files as files
 import numpy as np
 import pytest
 
-from esvo_py.cli.options import add_recording_arguments, parameters_from, rig_for
+from esvo_py.cli.options import add_recording_arguments, parameters_from
 from esvo_py.errors import CalibrationError, RecordingError, SettingsError
 from esvo_py.io.calibration import load_rig, write_kalibr
+from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.numerics.geometry import rotation, transform
 from esvo_py.settings import Settings

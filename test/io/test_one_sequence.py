@@ -14,10 +14,10 @@ import pytest
 from event_files import SIDES, read_all
 
 from esvo_py.cli.main import main
-from esvo_py.cli.options import rig_for
 from esvo_py.data import Chunk
 from esvo_py.io.calibration import write_kalibr
 from esvo_py.io.encodings import join
+from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.pipeline import Pipeline
 from esvo_py.simulation.paths import hover

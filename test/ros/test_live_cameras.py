@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from array import array
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 
 pytest.importorskip("event_camera_msgs.msg", reason="scripts/messages builds it")
 
+from diagnostic_msgs.msg import DiagnosticArray
 from event_camera_msgs.msg import EventPacket
 from nav_msgs.msg import Odometry
 from nav_msgs.msg import Path as Trail
@@ -22,11 +24,13 @@ from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from std_srvs.srv import Trigger
 from tf2_msgs.msg import TFMessage
 
+from esvo_py.io.calibration import write_kalibr
 from esvo_py.io.results import read_map, read_poses
 from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.ros.frames import Tree, matrix_of, mounted, nanoseconds
 from esvo_py.ros.graph import command
-from esvo_py.ros.node import ALL_LATCHED, best_effort
+from esvo_py.ros.main import BAD_INPUT
+from esvo_py.ros.node import ALL_LATCHED, LATCHED, best_effort
 
 RATE = 0.5
 MOUNTING = [0.2, 0.05, 0.4, 0.0, 0.1, 0.3]
@@ -37,6 +41,14 @@ from esvo_py.mapping.stage import Mapper
 from esvo_py.ros.main import main
 step = Mapper.step
 Mapper.step = lambda *arguments: time.sleep(0.2) or step(*arguments)
+main("mapping")
+"""
+STUCK_DEPTH = """
+import threading
+from esvo_py.depth.stage import DepthStage
+from esvo_py.ros.main import main
+step = DepthStage.step
+DepthStage.step = lambda *a: step(*a) if threading.current_thread().name == "MainThread" else threading.Event().wait()
 main("mapping")
 """
 
@@ -52,6 +64,7 @@ class Cameras:
 
     def __init__(self, robot, recorded):
         self.sending, self.loss, self.ms = [False, False], 0.0, 0
+        self.paused = False
         self._robot, self._recorded = robot, recorded
         topics = "/esvo/left/events", "/esvo/right/events"
         self._publishers = [robot.node.create_publisher(EventPacket, topic, best_effort(1000)) for topic in topics]
@@ -62,6 +75,8 @@ class Cameras:
         while self._robot.alive:
             due = max(due + 0.001 / RATE, time.monotonic() - 0.02)
             time.sleep(max(due - time.monotonic(), 0))
+            if self.paused:
+                continue
             ms, k = self.ms, self.ms % len(self._recorded.packets)
             for publisher, events, on in zip(self._publishers, self._recorded.packets[k], self.sending):
                 if on and rng.random() >= self.loss:
@@ -86,6 +101,7 @@ def parameters(recorded, tmp_path_factory):
 def cameras(robot, recorded, parameters):
     """The nodes start against the flow of data, before there is any."""
     robot.listen(Odometry, "/esvo/odometry")
+    robot.listen(DiagnosticArray, "/esvo/quality")
     for name in ("mapping", "tracking", "time_surface"):
         robot.start(name, **parameters)
     cameras = Cameras(robot, recorded)
@@ -94,6 +110,7 @@ def cameras(robot, recorded, parameters):
     robot.until(lambda: "state" in robot.status("tracking") and "map points" in robot.status("mapping"), 180)
     cameras.said_of_one = robot.status("time_surface")["message"]
     cameras.sending[1] = True
+    robot.until(lambda: robot.status("tracking").get("state") == "tracking")
     return cameras
 
 
@@ -119,6 +136,21 @@ def pose(odometry):
     return matrix_of(odometry.pose.pose.position, odometry.pose.pose.orientation)
 
 
+def quality(robot, index=-1):
+    return {entry.key: entry.value for entry in robot.heard["/esvo/quality"][index].status[0].values}
+
+
+def saved_map(robot):
+    return read_map(Path(robot.call(Trigger, "/esvo/save_map").message))
+
+
+def replace_mapper(robot, parameters, script):
+    robot.stop("mapping", signal.SIGKILL)
+    python, _, _, *words = command("mapping", parameters)
+    robot.processes["mapping"] = subprocess.Popen([python, "-c", script, *words], env=robot.environment)
+    await_report(robot, "mapping")
+
+
 def await_report(robot, name):
     """Returns once a node that has just been started has spoken."""
     now_ns, reports = time.time_ns(), robot.heard["/diagnostics"]
@@ -129,6 +161,25 @@ def await_report(robot, name):
 
 def test_it_says_which_camera_it_awaits(cameras):
     assert cameras.said_of_one == "waiting for right events on /esvo/right/events"
+
+
+def test_odometry_begins_at_the_origin_and_each_pose_has_its_quality(robot, odometry):
+    first = odometry[0]
+    assert np.allclose(pose(first), np.eye(4))
+    assert (first.twist.twist.linear.x, first.twist.twist.angular.z) == (0, 0)
+    assert min(first.pose.covariance[0], first.twist.covariance[0]) >= 1e6
+    assert (quality(robot, 0)["state"], quality(robot, 0)["reset_count"]) == ("waiting", "0")
+    assert quality(robot).keys() == {"state", "inlier_share", "residual_px", "landmarks", "reset_count"}
+    stamps = {nanoseconds(message.header.stamp) for message in robot.heard["/esvo/quality"]}
+    assert all(nanoseconds(message.header.stamp) in stamps for message in odometry[-10:-5])
+
+
+def test_a_second_launch_is_refused(robot, parameters, odometry):
+    second = subprocess.Popen(command("tracking", parameters), env=robot.environment, stderr=subprocess.PIPE, text=True)
+    robot.until(lambda: second.poll() is not None)
+    assert second.returncode == BAD_INPUT
+    assert "/esvo/tracking runs already" in second.communicate()[1]
+    assert not robot.node.count_subscribers("/esvo/left/camera_info")
 
 
 def test_odometry_follows_the_base_across_a_time_wrap(robot, recorded, cameras, odometry):
@@ -149,11 +200,13 @@ def test_odometry_follows_the_base_across_a_time_wrap(robot, recorded, cameras, 
 def test_tf_depth_and_clouds_fit_together(robot, recorded, odometry):
     topics = {"depth/image": Image, "depth/camera_info": CameraInfo, "left/time_surface": Image, "path": Trail}
     topics |= {"points": PointCloud2, "map": PointCloud2}
-    heard = {topic: robot.listen(kind, f"/esvo/{topic}", 1) for topic, kind in topics.items()}
+    heard = {
+        topic: robot.listen(kind, f"/esvo/{topic}", LATCHED if topic == "map" else 1) for topic, kind in topics.items()
+    }
     tf, static = robot.listen(TFMessage, "/tf"), robot.listen(TFMessage, "/tf_static", ALL_LATCHED)
     robot.until(lambda: all(heard.values()) and tf and static)
     depth, info, tree = heard["depth/image"][-1], heard["depth/camera_info"][-1], Tree()
-    for subscription in list(robot.node.subscriptions)[2:]:
+    for subscription in list(robot.node.subscriptions)[3:]:
         robot.node.destroy_subscription(subscription)
 
     tree.add([*static[0].transforms, *tf[-1].transforms])
@@ -177,10 +230,28 @@ def test_parameters_are_described_and_guarded(robot, odometry):
     assert result.reason
 
 
-def test_save_map_and_reset(robot, cameras, odometry):
-    assert len(read_map(Path(robot.call(Trigger, "/esvo/save_map").message))) > 100
+def test_reset_drops_the_map_and_is_counted(robot, cameras, odometry):
+    before, count = saved_map(robot), int(quality(robot)["reset_count"])
+    assert len(before) > 100
     assert robot.call(Trigger, "/esvo/reset").success
-    cameras.play(0.5)
+    robot.until(lambda: int(quality(robot)["reset_count"]) > count)
+    robot.until(lambda: len(saved_map(robot)) > 0)
+    assert not {*map(bytes, before)} & {*map(bytes, saved_map(robot))}
+    assert len(saved_map(robot)) < len(before)
+
+
+def test_when_the_events_stop_it_says_so_and_odometry_can_be_zeroed(robot, cameras):
+    messages = robot.heard["/esvo/odometry"]
+    robot.until(lambda: np.linalg.norm(pose(messages[-1])[:3, 3]) > 0.3)
+    cameras.paused = True
+    robot.until(lambda: robot.status("tracking")["state"] == quality(robot)["state"] == "silent")
+    count, first = int(quality(robot)["reset_count"]), len(messages)
+    assert robot.call(Trigger, "/esvo/zero_odometry").success
+    cameras.paused = False
+    robot.until(lambda: len(messages) > first + 5)
+    assert np.linalg.norm(pose(messages[first])[:3, 3]) < 0.05
+    assert abs(pose(messages[first])[1, 0]) < 0.05  # no heading
+    assert int(quality(robot)["reset_count"]) > count
 
 
 def test_lost_packets_are_counted(robot, cameras, odometry):
@@ -209,20 +280,32 @@ def test_a_killed_node_is_replaced(robot, cameras, parameters, odometry, name):
     robot.until(lambda: nanoseconds(odometry[-1].header.stamp) > now_ns)
 
 
+def test_a_depth_method_that_never_returns_delays_no_map(robot, cameras, parameters, odometry):
+    replace_mapper(robot, parameters, STUCK_DEPTH)
+    robot.until(lambda: int(robot.status("mapping").get("shed depth frames", 0)) > 20)
+    robot.until(lambda: int(robot.status("mapping")["local points"]) > 100)
+
+
 def test_a_slow_mapper_sheds_frames_while_tracking_goes_on(robot, cameras, parameters, odometry):
-    robot.stop("mapping", signal.SIGKILL)
-    python, _, _, *words = command("mapping", parameters)
-    robot.processes["mapping"] = subprocess.Popen([python, "-c", SLOW_MAPPER, *words], env=robot.environment)
-    await_report(robot, "mapping")
+    replace_mapper(robot, parameters, SLOW_MAPPER)
     before = int(robot.status("mapping").get("shed frames", 0))
     robot.until(lambda: int(robot.status("mapping").get("shed frames", 0)) > before + 20)
 
 
-def test_signals_leave_whole_files(robot, cameras, parameters):
-    cameras.play(0.5)
+def test_another_calibration_and_then_signals_leave_whole_files(robot, recorded, cameras, parameters, tmp_path):
+    robot.until(lambda: len(saved_map(robot)) > 100)
+    robot.stop("time_surface")
+    points = len(saved_map(robot))
+    wider = replace(recorded.rig.left, distortion=recorded.rig.left.distortion * 0.8)
+    write_kalibr(rig := replace(recorded.rig, left=wider), tmp_path / "other.yaml")
+    assert rig.rectified.size != recorded.rig.rectified.size
+    robot.start("time_surface", **parameters | {"calibration": str(tmp_path / "other.yaml")})
+    robot.more(robot.heard["/esvo/odometry"], 80)
     for name, number in (("tracking", signal.SIGINT), ("mapping", signal.SIGTERM), ("time_surface", signal.SIGINT)):
         assert robot.stop(name, number) == 0
     output = Path(parameters["output"])
     assert len(read_poses(output / "trajectory.txt")) > 10
-    assert len(read_map(output / "map.ply")) > 0
+    assert len(read_map(output / "map.ply")) >= 0.9 * points
     assert set(json.loads((output / "summary.json").read_text())["nodes"]) == {"time_surface", "tracking", "mapping"}
+    assert (output / "report.html").exists()
+    assert not [*output.glob(".*"), *output.glob("run*")]

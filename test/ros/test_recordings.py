@@ -20,7 +20,7 @@ from sensor_msgs.msg import CameraInfo, PointCloud2
 
 from esvo_py.cli.main import main
 from esvo_py.evaluation.trajectory import poses_at, score_trajectory
-from esvo_py.io.results import read_map, read_poses
+from esvo_py.io.results import read_map, read_poses, read_summary
 from esvo_py.numerics.geometry import inverse
 from esvo_py.ros import cdr
 from esvo_py.ros.frames import matrix_of, mounted, nanoseconds
@@ -33,16 +33,36 @@ def launch_words(recorded, output, *more):
     return ["launch", str(recorded.bag), "--calibration", str(recorded.calibration), "--output", str(output), *more]
 
 
-def test_launch_writes_what_run_does_and_keeps_it(recorded, tmp_path, capsys):
+def test_in_lockstep_the_graph_reproduces_the_offline_result(recorded, tmp_path):
+    flags = "--save-depth", "--duration", "2"
+    assert main(["run", *launch_words(recorded, tmp_path / "run", *flags)[1:]]) == 0
+    assert main(launch_words(recorded, tmp_path / "graph", *flags, "--lockstep", "--rate", "100")) == 0
+    offline, graph = (
+        {
+            "files": sorted(path.name for path in folder.iterdir()),
+            "summary": read_summary(folder),
+            "poses": read_poses(folder / "trajectory.txt"),
+            "map": read_map(folder / "map.ply"),
+        }
+        for folder in (tmp_path / "run", tmp_path / "graph")
+    )
+    assert graph["files"] == offline["files"]
+    assert list(graph["summary"]) == list(offline["summary"])
+    for key in ("settings", "calibration", "states", "state_seconds", "imu_in_use", "findings"):
+        assert graph["summary"][key] == offline["summary"][key]
+    assert set(graph["summary"]["stage_seconds"]) == set(offline["summary"]["stage_seconds"])
+    assert len(offline["poses"]) > 150
+    np.testing.assert_allclose(graph["poses"], offline["poses"], rtol=0, atol=1e-2)
+
+
+def test_one_process_tracks_at_the_players_pace_and_its_results_are_kept(recorded, tmp_path, capsys):
     output = tmp_path / "a 'résult': #1"
-    assert main(launch_words(recorded, output, "--rate", "0.3", "--save-depth")) == 0
+    assert main(launch_words(recorded, output, "--rate", "0.3", "--one-process")) == 0
     score = score_trajectory(read_poses(output / "trajectory.txt"), recorded.truth)
     assert score.ate_m < 0.05
     assert score.coverage > 0.6
     assert len(read_map(output / "map.ply")) > 100
-    assert {"depth.h5", "report.html"} < {path.name for path in output.iterdir()}
     summary = json.loads((output / "summary.json").read_text())
-    assert set(summary["stage_seconds"]) == {"time_surface", "tracking", "mapping"}
     assert 0 < summary["latency_ms"]["all packets"]["median"] <= summary["latency_ms"]["all packets"]["p99"]
     assert summary["imu_in_use"]
 
@@ -125,6 +145,8 @@ def test_a_looping_bag_on_simulated_time_gives_odometry_without_a_jump(robot, re
     def seconds():
         return np.array([nanoseconds(message.header.stamp) / 1e9 for message in odometry])
 
+    robot.until(lambda: clouds and clouds[-1].width > 100, 180)
+    odometry.clear()
     robot.until(lambda: (np.diff(seconds()[:-50]) < -1).any(), 120)
     assert np.abs(np.diff(seconds())).min() > 0.005
     assert np.abs(seconds() - recorded.truth[:, 0].mean()).max() < 1.6

@@ -1,0 +1,65 @@
+"""The mapping node's second thread, which makes, publishes and saves depth, so that no pose and no map waits for it."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Lock
+
+from sensor_msgs.msg import CameraInfo, Image
+
+from esvo_py.data import MapView
+from esvo_py.depth.stage import DepthStage
+from esvo_py.ros import cdr
+from esvo_py.ros.node import EsvoNode
+from esvo_py.ros.wire import Parcel, Setup
+
+
+class DepthWorker:
+    """Always takes the newest view; those that it had no time for are counted as `shed depth frames`.
+
+    Hold `busy` to read the depth stage from another thread.
+    """
+
+    def __init__(self, node: EsvoNode) -> None:
+        self.busy, self.seconds = Lock(), 0.0
+        self._node, self._thread = node, ThreadPoolExecutor(1, "depth")
+        self._jobs: list[Future[None]] = []
+        self._depth = node.create_publisher(Image, "depth/image", 2)
+        self._confidence = node.create_publisher(Image, "depth/confidence", 2)
+        self._info = node.create_publisher(CameraInfo, "depth/camera_info", 2)
+
+    def offer(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None) -> None:
+        """Returns at once. Raises what an earlier view raised."""
+        for job in list(self._jobs):
+            if job.cancel():  # it had not begun
+                self._node.dropped["shed depth frames"] += 1
+            elif job.done():
+                job.result()
+            else:
+                continue
+            self._jobs.remove(job)
+        self._jobs.append(self._thread.submit(self._work, setup, stage, frame, view))
+
+    def wait(self) -> None:
+        """Returns when all that was offered is done."""
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.result()
+
+    def _work(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None) -> None:
+        results, rectified, began_s = self._node.results, setup.rig.rectified, time.thread_time()
+        watched = [publisher.get_subscription_count() for publisher in (self._depth, self._confidence)]
+        with self.busy:
+            stage.step(view)
+            depth = stage.image() if any(watched) or (results and results.wants_depth(frame.t_us)) else None
+        self.seconds += time.thread_time() - began_s
+        if depth and watched[0]:
+            self._depth.publish(cdr.image(frame.stamp_ns, setup.rect_frame, depth.depth))
+        if depth and watched[1] and depth.confidence is not None:
+            self._confidence.publish(cdr.image(frame.stamp_ns, setup.rect_frame, depth.confidence))
+        if self._info.get_subscription_count():
+            self._info.publish(cdr.camera_info(frame.stamp_ns, setup.rect_frame, rectified.size, rectified.K))
+        if results:
+            with self._node.saving():
+                results.add_frame(frame.content, depth)
+                if depth and view:
+                    results.add_depth(depth, view.T_world_rect, rectified)
