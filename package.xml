@@ -6,7 +6,6 @@
   <maintainer email="esvo_py@example.org">esvo_py</maintainer>
   <license>Apache-2.0</license>
 
-  <!-- The Python libraries are listed in setup.py; docs/robot.md shows how to install them. -->
   <exec_depend>ament_index_python</exec_depend>
   <exec_depend>diagnostic_msgs</exec_depend>
   <exec_depend>geometry_msgs</exec_depend>
@@ -20,6 +19,18 @@
   <exec_depend>std_msgs</exec_depend>
   <exec_depend>std_srvs</exec_depend>
   <exec_depend>tf2_msgs</exec_depend>
+
+  <!-- The rest of setup.py's libraries are beyond rosdep; docs/robot.md installs them with pip. -->
+  <exec_depend>python3-h5py</exec_depend>
+  <exec_depend>python3-numba</exec_depend>
+  <exec_depend>python3-numpy</exec_depend>
+  <exec_depend>python3-opencv</exec_depend>
+  <exec_depend>python3-pip</exec_depend>
+  <exec_depend>python3-scipy</exec_depend>
+  <exec_depend>python3-skimage</exec_depend>
+  <exec_depend>python3-tqdm</exec_depend>
+  <exec_depend>python3-venv</exec_depend>
+  <exec_depend>python3-yaml</exec_depend>
 
   <export>
     <build_type>ament_python</build_type>

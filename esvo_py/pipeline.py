@@ -1,4 +1,4 @@
-"""The three stages called in turn, in one process: the Python API, and what `esvo run` runs."""
+"""The stages called in turn, in one process, on chunks of events from any source."""
 
 import time
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ class Pipeline:
         self, rig: Rig, settings: Settings | None = None, poses: GivenPoses | Literal["static"] | None = None
     ) -> None:
         settings = settings or Settings()
+        self.rig, self.settings = rig, settings
         self.surfaces, self.tracker = TimeSurfaces(rig, settings), Tracker(rig, settings)
         self.mapper = Mapper(rig, settings, "tracked" if poses is None else "static" if poses == "static" else "given")
         self.stage_seconds = dict.fromkeys(("surface", "tracking", "mapping", "depth"), 0.0)
