@@ -5,6 +5,7 @@
     # The algorithm. `esvo run --config` reads these too.
     mapper: block           # makes the depth images: block, rays, dense or cooperative
     use_imu: true           # if there is one, and the calibration gives its mounting
+    close_loops: true       # recognise places seen before, and remove the drift since
     events_per_slice: 4500  # most events kept per camera per 10 ms; a small sensor keeps fewer
     edge_points: 5000       # most map points in view at once
     map_points: 500000      # most points in the global cloud
@@ -12,6 +13,7 @@
     # Input and output, for `esvo run` too.
     # calibration: ""       # a file or folder; empty takes the recording's, or the camera_info topics
     # poses: ""             # map along a TUM file, or from a `static` rig; the nodes also take `odometry` and `tf`
+    # map: ""               # the output folder of an earlier run: find the camera in its map
     # output: ""            # the folder for the results
     # save_depth: false     # add depth.h5 to them
 

@@ -21,6 +21,7 @@ from esvo_py.io.recording import Recording, open_in_memory
 from esvo_py.io.results import TUM_ROW
 from esvo_py.io.results_folder import OutputFolder
 from esvo_py.io.results_writer import ResultsWriter, check_result
+from esvo_py.io.saved_map import map_for
 from esvo_py.offline import CHUNK_US, process
 from esvo_py.pipeline import Pipeline
 from esvo_py.result import Result
@@ -38,6 +39,7 @@ def run(
     imu: Any = None,
     *,
     poses: Any = None,
+    map: FileName | None = None,
     output: FileName | None = None,
     save_depth: bool = True,
     **settings: Any,
@@ -49,6 +51,7 @@ def run(
         calibration: a file or a folder, the content of a Kalibr camchain, or a `Rig`.
         imu: rows of `t gx gy gz ax ay az` in rad/s and m/s², or records with the fields t, gyro and accel.
         poses: TUM rows (n, 8), a TUM file or "static", to map along these poses and not to track.
+        map: the output folder of an earlier run. The poses are then given in its map.
         output: a folder for the results, which must hold none yet. By default they last as long as the `Result`.
         save_depth: False keeps no depth images, which saves time and disk space.
         settings: any of `Settings`, such as `mapper="dense"`.
@@ -58,7 +61,8 @@ def run(
     rig = _rig(calibration)
     recording.calibrate(rig)
     given = _poses(recording, poses)
-    pipeline, chunks = Pipeline(rig, chosen, given), recording.chunks(step_us=CHUNK_US)
+    saved_map = map_for(rig, Path(map).expanduser() if map else None)
+    pipeline, chunks = Pipeline(rig, chosen, given, saved_map), recording.chunks(step_us=CHUNK_US)
     if imu is not None and chosen.use_imu and rig.T_left_imu is None:
         warnings.warn("the IMU is not used, because the calibration does not give its mounting", stacklevel=2)
 

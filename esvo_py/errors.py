@@ -23,5 +23,9 @@ class ResultsError(EsvoError):
     """Results cannot be written or read."""
 
 
+class MapError(EsvoError):
+    """A saved map is missing, damaged or newer than this program, or does not suit the rig."""
+
+
 class NoResultError(EsvoError):
     """A run has read its input, and found no pose in it."""

@@ -10,6 +10,7 @@ from esvo_py.data import SLICE_US, Chunk
 from esvo_py.io.calibration import to_kalibr
 from esvo_py.io.recording import Recording
 from esvo_py.io.results_writer import ResultsWriter
+from esvo_py.io.saved_map import write_slam_results
 from esvo_py.pipeline import Pipeline, Step
 
 CHUNK_US = 30_000  # longer ones cost memory, shorter ones Python
@@ -45,6 +46,7 @@ def _write_step(results: ResultsWriter, pipeline: Pipeline, step: Step) -> None:
 def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording) -> None:
     results.set_map(pipeline.mapper.global_points())
     results.level(pipeline.tracker.R_level)
+    pipeline.slam.finish(pipeline.mapper.local_points())
     results.add_findings(recording.findings + pipeline.findings)
     results.note(
         stage_seconds=pipeline.stage_seconds,
@@ -52,6 +54,7 @@ def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording)
         imu_in_use=pipeline.tracker.imu_in_use,
         misalignment_px=pipeline.mapper.misalignment_px,
     )
+    write_slam_results(results, pipeline.slam, pipeline.tracker.R_level)
 
 
 def _read_ahead(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, MapView, Motion
+from esvo_py.errors import SettingsError
 from esvo_py.mapping.stage import Mapper
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
+from esvo_py.slam.place_map import PlaceMap
+from esvo_py.slam.stage import Slam
 from esvo_py.surface.stage import TimeSurfaces
 from esvo_py.tracking.given import GivenPoses
 from esvo_py.tracking.stage import Tracker
@@ -24,16 +27,26 @@ class Step:
 
 
 class Pipeline:
-    """With `poses`, given or "static", the tracker is not used."""
+    """With `poses`, given or "static", the tracker is not used and no loop is closed.
+
+    Motions are in the mapper's world; `slam.T_map_world` takes them into the map, which loops correct.
+    """
 
     def __init__(
-        self, rig: Rig, settings: Settings | None = None, poses: GivenPoses | Literal["static"] | None = None
+        self,
+        rig: Rig,
+        settings: Settings | None = None,
+        poses: GivenPoses | Literal["static"] | None = None,
+        saved_map: PlaceMap | None = None,
     ) -> None:
+        if saved_map and poses is not None:
+            raise SettingsError("both map and poses are given, but given poses have a world of their own; drop one")
         settings = settings or Settings()
         self.rig, self.settings = rig, settings
         self.surfaces, self.tracker = TimeSurfaces(rig, settings), Tracker(rig, settings)
         self.mapper = Mapper(rig, settings, "tracked" if poses is None else "static" if poses == "static" else "given")
-        self.stage_seconds = dict.fromkeys(("surface", "tracking", "mapping", "depth"), 0.0)
+        self.slam = Slam(rig, settings if poses is None else replace(settings, close_loops=False), saved_map)
+        self.stage_seconds = dict.fromkeys(("surface", "tracking", "mapping", "slam", "depth"), 0.0)
         self._poses = poses
         self._motions: list[Motion] = []
         self._clock = 0.0
@@ -59,6 +72,9 @@ class Pipeline:
                     self.tracker.set_map(edge_map)
                 view = self.mapper.view()
                 self._charge("mapping")
+                if self.mapper.keyframe:
+                    self.slam.step(self.mapper.keyframe)
+                self._charge("slam")
                 self.mapper.depth_stage.step(view)
                 self._charge("depth")
             yield Step(motions, frame, view)
@@ -68,7 +84,7 @@ class Pipeline:
     @property
     def findings(self) -> list[Finding]:
         """What the stages have found wrong with the input so far."""
-        return self.surfaces.findings + self.mapper.findings + self.tracker.findings
+        return self.surfaces.findings + self.mapper.findings + self.tracker.findings + self.slam.findings
 
     def _charge(self, stage: str) -> None:
         then, self._clock = self._clock, time.thread_time()

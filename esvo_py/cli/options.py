@@ -25,6 +25,8 @@ def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="YAML", help="settings, flat or as a ROS parameter file")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; may be repeated")
     add("--no-imu", dest="use_imu", action="store_false", default=None, help="use the events alone")
+    add("--no-loops", dest="close_loops", action="store_false", default=None, help="leave the drift as it is")
+    add("--map", type=Path, metavar="DIR", help="the output of an earlier run: find the camera in its map")
     add("--poses", metavar="TUM_FILE|static", help="do not track: map along these poses, or from a still rig")
     add("--mapper", choices=MAPPERS, help="the method that makes the depth images")
     add("--save-depth", action="store_true", default=None, help="write the depth images to depth.h5")

@@ -13,6 +13,7 @@ from esvo_py.data import SLICE_US
 from esvo_py.io.inputs import poses_for, rig_for, rig_source
 from esvo_py.io.recording import open_recording
 from esvo_py.io.results_writer import ResultsWriter
+from esvo_py.io.saved_map import map_for
 from esvo_py.offline import CHUNK_US, process
 from esvo_py.pipeline import Pipeline
 from esvo_py.ros.graph import stop_requests
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     settings, calibration = given.settings, given.path("calibration")
     with open_recording(args.recording, given.path("right")) as recording:
         rig = rig_for(recording, calibration, mono=given.needs_one_camera)
-        pipeline = Pipeline(rig, settings, poses_for(recording, given.poses))
+        pipeline = Pipeline(rig, settings, poses_for(recording, given.poses), map_for(rig, given.path("map")))
         chunks = recording.chunks(given.start, given.duration or None, CHUNK_US)
         seconds = min((recording.last_us - recording.first_us) / 1e6 - given.start, given.duration or float("inf"))
         with output_folder(args, given) as output:

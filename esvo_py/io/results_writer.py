@@ -43,6 +43,7 @@ EMPTY_SUMMARY: dict[str, Any] = {
     "dropped": {},
     "imu_in_use": False,
     "misalignment_px": 0.0,
+    "slam": {},
     "findings": [],
     "latency_ms": {},
     "sent_bytes": {},
@@ -111,14 +112,14 @@ class ResultsWriter:
     def correct(self, t_us: Array, T_corrected_world: Array, points: Array | None = None) -> None:
         """Bends the poses at the end, as a closed loop does, by transforms (n, 4, 4) that are interpolated in time.
 
-        `points`, in the corrected world, then take the place of the cloud.
+        The corrected world is level already. `points`, which are given in it, take the place of the cloud.
         """
         self._arrays["corrections"] = rows_of(np.asarray(t_us) / 1e6, T_corrected_world)
         if points is not None:
             self._arrays["corrected_points"] = points
 
     def level(self, R_level: Array) -> None:
-        """Turns the poses and the cloud by this rotation at the end, after any correction, so that z points up."""
+        """Turns the poses and the cloud by this rotation at the end, so that z points up, unless they are corrected."""
         self._arrays["R_level"] = R_level
 
     def note(self, **entries: Any) -> None:
@@ -180,12 +181,13 @@ def _join(folder: Path, shares: list[tuple[dict[str, Any], dict[str, Array]]]) -
     summary["state_seconds"] = {state: slices * SLICE_US / 1e6 for state, slices in Counter(states.tolist()).items()}
     summary["duration_s"] = summary["duration_s"] or len(t) * SLICE_US / 1e6
 
-    R_level, corrections = arrays.get("R_level", np.eye(3)), arrays.get("corrections", np.empty((0, 8)))
+    corrections = arrays.get("corrections", np.empty((0, 8)))
+    R_level = np.eye(3) if len(corrections) else arrays.get("R_level", np.eye(3))
     clouds = [more["points"] for _, more in shares if "points" in more] or [np.empty((0, 3))]
     points = arrays["corrected_points"] if "corrected_points" in arrays else np.concatenate(clouds)
 
     def correction(times: Array) -> Array:
-        return transform(R_level) @ poses_at(corrections, times) if len(corrections) else transform(R_level)
+        return poses_at(corrections, times) if len(corrections) else transform(R_level)
 
     with ExitStack() as steps:  # which run from the last to the first, whichever fails
         steps.callback(write_report, folder)

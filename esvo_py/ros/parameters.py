@@ -11,6 +11,7 @@ import yaml
 
 from esvo_py.errors import SettingsError
 from esvo_py.io.documents import read_document
+from esvo_py.io.results import PLACES
 from esvo_py.settings import Settings, setting
 
 INPUTS = "recording", "right", "calibration", "poses"  # the parameters that may name something to read
@@ -22,6 +23,7 @@ class Parameters(Settings):
     """Every node accepts all of them, so that one file serves the whole graph."""
 
     calibration: str = setting("", "Calibration file or folder. Empty: read the camera_info topics.")
+    map: str = setting("", "Output folder of an earlier run: find the camera in its map, and extend a copy.")
     output: str = setting("", "Folder for the trajectory, the map and the summary. Empty: write nothing.")
     save_depth: bool = setting(False, "Write depth.h5 into the output folder.")
     poses: str = setting("", "Map along 'odometry', 'tf', 'static' or a TUM file. Empty: along the tracker's poses.")
@@ -51,6 +53,8 @@ class Parameters(Settings):
         frames = [self.map_frame, self.odom_frame, self.base_frame]
         if not all(frames) or len(set(frames)) < 3:
             raise SettingsError(f"map_frame, odom_frame and base_frame are {frames}; expected three different names")
+        if self.map and self.poses:
+            raise SettingsError("both map and poses are given, but given poses have a world of their own; drop one")
         if self.lockstep and not self.recording:
             raise SettingsError("lockstep needs a recording, since live cameras cannot be made to wait")
 
@@ -77,7 +81,8 @@ class Parameters(Settings):
     @property
     def input_paths(self) -> list[Path]:
         """All that the run may read."""
-        return [path for name in INPUTS if (path := self.path(name))]
+        saved_map = [folder, folder / PLACES] if (folder := self.path("map")) else []
+        return [path for name in INPUTS if (path := self.path(name))] + saved_map
 
     @property
     def node_names(self) -> list[str]:

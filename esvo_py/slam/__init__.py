@@ -1,0 +1,1 @@
+"""Loop closure and localisation in a saved map: keyframes in, corrected poses out."""
