@@ -10,6 +10,7 @@ from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.io.inputs import LIVE_POSES, poses_for, rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.io.results_writer import ResultsWriter
+from esvo_py.io.saved_map import map_for
 from esvo_py.ros.graph import private_environment, run_graph, stop_requests
 
 MAX_DOMAIN = 232
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if not has_ros():
         raise EsvoError("rclpy is not installed; source your ROS 2, install the extra [ros], or use `esvo run`")
     with open_recording(args.recording, given.path("right")) as recording:  # bad input is refused before a node starts
-        rig_for(recording, given.path("calibration"), mono=given.needs_one_camera)
+        map_for(rig_for(recording, given.path("calibration"), mono=given.needs_one_camera), given.path("map"))
         next(recording.chunks(given.start))
         if given.poses not in LIVE_POSES:
             poses_for(recording, given.poses)

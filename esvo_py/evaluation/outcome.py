@@ -40,6 +40,8 @@ class Outcome:
     path: Array
     true_path: Array
     points: Array
+    places: Array  # (n, 3): the nodes of the pose graph
+    loops: Array  # (n, 2, 3): the camera, and the place that it recognised
 
 
 def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> Outcome:
@@ -58,14 +60,23 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
     except (ValueError, TypeError, KeyError, EOFError, BadZipFile) as error:
         raise ResultsError(f"{results.MOMENTS} in {source} is damaged ({error}); remove it") from None
 
+    try:
+        slam = summary.get("slam", {})
+        places = np.array(slam.get("place_positions", []), float).reshape(-1, 3)
+        loops = np.array(slam.get("loop_lines", []), float).reshape(-1, 2, 3)
+    except (ValueError, TypeError, AttributeError):
+        raise ResultsError(f"{source / results.SUMMARY} is not as esvo writes it; move it away") from None
+
     comparison, score, true_path = None, None, np.empty((0, 3))
     poses = poses_at(rows, thinned(rows[:, 0], MAX_PATH_POINTS)) if len(rows) else np.empty((0, 4, 4))
     if truth is not None and covered(truth := usable(truth), rows[:, 0]).sum() >= MIN_POSES:
         comparison, score = compare(rows, truth, alignment), score_trajectory(rows, truth, alignment)
-        poses, points = comparison.T_truth_world @ poses, apply(comparison.T_truth_world, points)
+        poses = comparison.T_truth_world @ poses
+        points, places, loops = (apply(comparison.T_truth_world, part) for part in (points, places, loops))
         true_path = thinned(comparison.truth[:, :3, 3], MAX_PATH_POINTS)
     R = _upright(-poses[:, :3, 1].sum(0) if len(poses) else np.array([0, -1, 0]))
-    return Outcome(summary, moments, rows, comparison, score, poses[:, :3, 3] @ R.T, true_path @ R.T, points @ R.T)
+    shown = (part @ R.T for part in (poses[:, :3, 3], true_path, points, places, loops))
+    return Outcome(summary, moments, rows, comparison, score, *shown)
 
 
 def trajectory_file(source: Path) -> Path | None:

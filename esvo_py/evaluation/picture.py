@@ -10,7 +10,7 @@ from esvo_py.evaluation.outcome import DARK, Outcome, colours, depth_image, load
 from esvo_py.io.results import replacing
 
 HEIGHT, PLAN_WIDTH, SIDE_WIDTH, GAP, CAPTION = 720, 820, 496, 4, 36
-WHITE, GREY, ORANGE = (245, 245, 245), (150, 140, 135), (40, 140, 255)
+WHITE, GREY, ORANGE, PINK = (245, 245, 245), (150, 140, 135), (40, 140, 255), (160, 60, 255)
 
 
 def write_picture(folder: Path, truth: Array | None, path: Path) -> None:
@@ -60,6 +60,13 @@ def _plan(outcome: Outcome) -> Array:
             y = HEIGHT - 50 + 26 * row
             cv2.line(image, (18, y), (48, y), colour, width, cv2.LINE_AA)
             _text(image, name, (60, y + 6))
+    for ends in outcome.loops:
+        camera, place = pixels(ends).tolist()
+        cv2.line(image, camera, place, PINK, 2, cv2.LINE_AA, 4)
+        cv2.circle(image, camera, 16 * 6, PINK, cv2.FILLED, cv2.LINE_AA, 4)
+    if len(outcome.loops):
+        cv2.circle(image, (33, HEIGHT - 76), 6, PINK, cv2.FILLED, cv2.LINE_AA)
+        _text(image, "loop closed", (60, HEIGHT - 70))
     metres = 10 ** np.floor(np.log10(250 / scale))
     left = PLAN_WIDTH - 20 - round(metres * scale)
     cv2.line(image, (left, HEIGHT - 20), (PLAN_WIDTH - 20, HEIGHT - 20), GREY, 2)

@@ -17,8 +17,8 @@ from esvo_py.errors import ResultsError
 from esvo_py.evaluation.outcome import MAX_PATH_POINTS, Outcome, depth_image, load_outcome, surface_image
 from esvo_py.io.results import REPORT, SUMMARY, replacing
 
-BLUE, GREY = "#1668dc", "#8b95a5"
-STATE_COLOURS = dict(zip((state.value for state in State), (GREY, "#2e9e5b", BLUE, "#d9412b")))
+BLUE, GREY, GREEN, PINK = "#1668dc", "#8b95a5", "#2e9e5b", "#e0218a"
+STATE_COLOURS = dict(zip((state.value for state in State), (GREY, GREEN, BLUE, "#d9412b")))
 OUR_MARK = b'<meta name="generator" content="esvo_py">'
 
 
@@ -92,6 +92,7 @@ def _facts(outcome: Outcome) -> Iterator[tuple[str, Any]]:
     if "duration_s" in summary:
         yield "Duration", f"{summary['duration_s']:.2f} s"
     yield "Poses", len(outcome.rows)
+    yield from ((name.title(), summary["slam"][name]) for name in ("places", "loops") if summary.get("slam"))
     yield from ((f"Time {state}", f"{seconds:.2f} s") for state, seconds in summary.get("state_seconds", {}).items())
     yield from ((f"Dropped: {what}", count) for what, count in summary.get("dropped", {}).items())
 
@@ -107,6 +108,10 @@ def _lines(outcome: Outcome, kind: str, axes: str) -> list[dict[str, Any]]:
 
 def _path(outcome: Outcome) -> str:
     lines = _lines(outcome, "scatter", "xy")
+    marks = ("places", outcome.places, GREEN, 5), ("loops", outcome.loops[:, 0], PINK, 9)
+    for name, points, colour, size in (mark for mark in marks if len(mark[1])):
+        marker = {"color": colour, "size": size}
+        lines.append({"mode": "markers", "name": name, "marker": marker, "x": points[:, 0], "y": points[:, 1]})
     return _figure("Path from above", lines, 480, xaxis=_axis("m"), yaxis=_axis("m", scaleanchor="x")) if lines else ""
 
 

@@ -76,6 +76,20 @@ def _pose_row(t: str, T: Array) -> str:
     return POSE_ROW.format(t, *T[:3, 3].tolist(), *quaternion(T[:3, :3]).tolist())
 
 
+def within_gaps(corrections: Array, blind_t: Array) -> Array:
+    """TUM rows of corrections, with rows added so that they change only where the camera was blind, if it was.
+
+    The error of a guess across a loss arose during the loss, and must not bend the tracked poses beside it.
+    """
+    t, blind_t = corrections[:, 0], np.sort(blind_t)
+    firsts, ends = blind_t.searchsorted(t[:-1], "right"), blind_t.searchsorted(t[1:])
+    gaps = np.flatnonzero(ends > firsts)
+    before, after = corrections[gaps], corrections[gaps + 1]
+    before[:, 0], after[:, 0] = blind_t[firsts[gaps]] - 1e-6, blind_t[ends[gaps] - 1]
+    rows = np.concatenate([corrections, before, after])
+    return rows[np.argsort(rows[:, 0], kind="stable")]
+
+
 def correct_trajectory(folder: Path, correction: Correction) -> None:
     """Moves each pose of trajectory.txt by the correction for its time. Time stamps and comments stay as they are."""
     with replacing(folder / TRAJECTORY) as corrected, (folder / TRAJECTORY).open() as file:

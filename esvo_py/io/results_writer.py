@@ -24,7 +24,14 @@ from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at, rows_of
 from esvo_py.io import results
 from esvo_py.io.results_folder import CLAIM, PARTS, Presence, exclusive, folder_for_node, present
-from esvo_py.io.results_streams import DepthWriter, Moments, PoseWriter, correct_depth_poses, correct_trajectory
+from esvo_py.io.results_streams import (
+    DepthWriter,
+    Moments,
+    PoseWriter,
+    correct_depth_poses,
+    correct_trajectory,
+    within_gaps,
+)
 from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Rectified
 
@@ -49,6 +56,7 @@ EMPTY_SUMMARY: dict[str, Any] = {
     "sent_bytes": {},
     "nodes": {},
 }
+BLIND = State.LOST.value, State.WAITING.value
 TOTALS = "stage_seconds", "dropped", "sent_bytes"  # the shares of these are added up
 
 
@@ -181,7 +189,7 @@ def _join(folder: Path, shares: list[tuple[dict[str, Any], dict[str, Array]]]) -
     summary["state_seconds"] = {state: slices * SLICE_US / 1e6 for state, slices in Counter(states.tolist()).items()}
     summary["duration_s"] = summary["duration_s"] or len(t) * SLICE_US / 1e6
 
-    corrections = arrays.get("corrections", np.empty((0, 8)))
+    corrections = within_gaps(arrays.get("corrections", np.empty((0, 8))), t[np.isin(states, BLIND)])
     R_level = np.eye(3) if len(corrections) else arrays.get("R_level", np.eye(3))
     clouds = [more["points"] for _, more in shares if "points" in more] or [np.empty((0, 3))]
     points = arrays["corrected_points"] if "corrected_points" in arrays else np.concatenate(clouds)

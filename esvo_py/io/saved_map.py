@@ -21,7 +21,7 @@ from esvo_py.slam.stage import Slam
 
 FORMAT_VERSION = 1
 MAX_MB = 400  # a full map with the largest cloud that the settings allow takes 240
-MOST_LOOPS_SHOWN = 200  # in summary.json
+MOST_SHOWN = 200  # loops and places, in summary.json for the report
 MAX_RIG_RATIO = 4.0  # of focal length times baseline; beyond it, one rig has no depth where the other has its edges
 
 # Each place owns the next so many rows of these arrays. An entry is an empty array of the right type and shape.
@@ -47,9 +47,12 @@ def write_slam_results(results: ResultsWriter, slam: Slam, R_level: Array) -> No
     if slam.corrects:
         t_us, T_map_world = slam.corrections()
         results.correct(t_us, T_level_map @ T_map_world, apply(T_level_map, slam.points()))
-    lines = apply(T_level_map, edgelets.evenly(slam.loop_lines(), MOST_LOOPS_SHOWN))
-    results.note(slam=slam.figures() | {"loop_lines": lines.round(3).tolist()})
-    write_saved_map(results.folder / PLACES, slam.map_to_save(R_level))
+    lines = apply(T_level_map, edgelets.evenly(slam.loop_lines(), MOST_SHOWN))
+    place_map = slam.map_to_save(R_level)
+    places = place_map.poses(place_map.places)[:, :3, 3] if slam.localised else np.empty((0, 3))
+    shown = {"loop_lines": lines, "place_positions": edgelets.evenly(places, MOST_SHOWN)}
+    results.note(slam=slam.figures() | {name: points.round(3).tolist() for name, points in shown.items()})
+    write_saved_map(results.folder / PLACES, place_map)
 
 
 def write_saved_map(path: Path, place_map: PlaceMap) -> None:

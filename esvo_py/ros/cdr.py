@@ -42,6 +42,14 @@ def pose(stamp_ns: int, frame: str, T: Array) -> bytes:
     return bytes(_Message().header(stamp_ns, frame).pose(T))
 
 
+def poses(stamp_ns: int, frame: str, transforms: Array) -> bytes:
+    """geometry_msgs/PoseArray."""
+    message = _Message().header(stamp_ns, frame).put("I", len(transforms))
+    for T in transforms:
+        message.pose(T)
+    return bytes(message)
+
+
 def path(frame: str, poses: Sequence[tuple[int, list[float]]]) -> bytes:
     """nav_msgs/Path, from stamps with position and quaternion."""
     message = _Message().header(poses[-1][0], frame).put("I", len(poses))

@@ -24,7 +24,7 @@ from esvo_py.ros.parameters import Parameters, parse_value, read_parameters
 
 SPECS = {spec.name: spec for spec in fields(Parameters)}
 PLAYER_PARAMETERS = "recording", "right", "start", "duration", "rate", "crowd", "loop", "lockstep"
-RVIZ_TOPICS = "left/time_surface", "right/time_surface", "depth/image", "points", "map", "path"
+RVIZ_TOPICS = "left/time_surface", "right/time_surface", "depth/image", "points", "map", "path", "places", "loops"
 SWITCH = {"default_value": "false", "choices": ["true", "false"]}
 Arguments = Mapping[str, str]
 

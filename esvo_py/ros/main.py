@@ -17,7 +17,13 @@ from typing import Any
 from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.ros.host import reclaim_shared_memory
 
-NODES = {"time_surface": "TimeSurfaceNode", "tracking": "TrackingNode", "mapping": "MappingNode", "player": "Player"}
+NODES = {
+    "time_surface": "TimeSurfaceNode",
+    "tracking": "TrackingNode",
+    "mapping": "MappingNode",
+    "slam": "SlamNode",
+    "player": "Player",
+}
 ALL = "all"
 BAD_INPUT = 2  # the exit status after which a restart would not help
 PROFILE_VARIABLES = "FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE"  # up to Jazzy, and after it
@@ -35,7 +41,7 @@ def main(name: str | None = None) -> int:
     sys.setswitchinterval(SWITCH_S)
     choose_dds_profile()
     reclaim_shared_memory()
-    if name == "mapping":
+    if name in ("mapping", "slam"):
         os.nice(5)  # a late map costs little, a late pose much
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)

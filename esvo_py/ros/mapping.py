@@ -25,6 +25,7 @@ from esvo_py.ros.depth_worker import DepthWorker
 from esvo_py.ros.follower import Follower
 from esvo_py.ros.node import LATCHED
 from esvo_py.ros.robot_poses import RobotPoses
+from esvo_py.ros.slam_link import SlamLink
 from esvo_py.ros.wire import Anchor, Parcel, Setup
 
 PATIENCE_NS = 150_000_000  # for a frame's poses
@@ -43,6 +44,7 @@ class MappingNode(Follower):
         self._newest: Parcel | None = None
         self._tracked: deque[Parcel] = deque(maxlen=QUEUED_FRAMES)
         self._given = RobotPoses(self) if self.parameters.poses else None
+        self.slam = SlamLink(self)
         self._anchor: Anchor | None = None
         self._R_level = np.eye(3)
         self._posed, self._stepped_s = False, 0.0
@@ -69,10 +71,11 @@ class MappingNode(Follower):
 
     def tick(self) -> None:
         super().tick()
+        self.slam.update()
         listeners = self._map.get_subscription_count()
         due = listeners > self._map_listeners or abs(self._stamp_ns - self._map_sent_ns) >= MAP_PERIOD_NS
         if self.setup and self._stamp_ns and listeners and due:
-            self._map.publish(cdr.cloud(self._stamp_ns, self._world_frame(self.setup), self._global_points()))
+            self._map.publish(cdr.cloud(self._stamp_ns, self._world_frame(self.setup), self._cloud()[0]))
             self._map_sent_ns = self._stamp_ns
         self._map_listeners = listeners
 
@@ -117,6 +120,8 @@ class MappingNode(Follower):
 
     def finish(self, results: ResultsWriter) -> None:
         results.set_map(self._global_points())
+        if self._mapper and self._newest:
+            self.slam.send(self._newest, None, self._R_level, self._local_points())
         results.note(stage_seconds={"mapping": self.stage_seconds, "depth": self._depth.seconds})
         if self._mapper:
             results.note(misalignment_px=self._mapper.misalignment_px)
@@ -145,6 +150,8 @@ class MappingNode(Follower):
         if edge_map and not edge_map.epoch:  # the base, not the camera, starts at the origin
             edge_map = replace(edge_map, T_odom_rect=setup.T_base_left @ setup.rig.rectified.T_left_rect)
         self._send_edges(Parcel(frame.run, frame.t_us, (edge_map, self._anchor)))
+        if self._mapper.keyframe:
+            self.slam.send(frame, self._mapper.keyframe, self._R_level)
         with self.timed():
             view = self._mapper.view()
         self._depth.offer(setup, self._mapper.depth_stage, frame, view)
@@ -165,8 +172,9 @@ class MappingNode(Follower):
         if abs(stamp_ns - self._points_sent_ns) < POINTS_PERIOD_NS or not self._points.get_subscription_count():
             return
         self._points_sent_ns, points = stamp_ns, self._local_points()
-        if given.poses or (given.publish_tf and given.publish_map_tf):
-            self._points.publish(cdr.cloud(stamp_ns, self._world_frame(setup), points))
+        T_map_world = self.slam.T_map_world
+        if T_map_world is not None and (given.poses or (given.publish_tf and given.publish_map_tf)):
+            self._points.publish(cdr.cloud(stamp_ns, self._world_frame(setup), apply(T_map_world, points)))
         else:
             seen = apply(inverse(motions[-1].T_world_left), points)
             self._points.publish(cdr.cloud(stamp_ns, setup.left_frame, seen))
@@ -186,11 +194,19 @@ class MappingNode(Follower):
             points = self._mapper.global_points()
         return np.concatenate([self._earlier_points, points]) if len(self._earlier_points) else points
 
+    def _cloud(self) -> tuple[Array, Array]:
+        """The whole map as the slam node has corrected it, if it has, and the rotation that levels it."""
+        corrected = self.slam.cloud(self._local_points() if self._mapper else np.empty((0, 3)))
+        return corrected or (self._global_points(), self._R_level)
+
     def _save_map(self, _: Any, response: Any) -> Any:
         folder = self.results.folder if self.results else Path.cwd()
         path = folder.absolute() / f"map-{datetime.now():%Y%m%d-%H%M%S-%f}.ply"
         try:
-            write_map(path, self._global_points() @ self._R_level.T)
+            self.slam.save(path.with_suffix(".npz"))
+            self.slam.update()
+            points, R_level = self._cloud()
+            write_map(path, points @ R_level.T)
             response.success, response.message = True, str(path)
         except EsvoError as error:
             response.success, response.message = False, str(error)

@@ -28,7 +28,7 @@ class Parameters(Settings):
     save_depth: bool = setting(False, "Write depth.h5 into the output folder.")
     poses: str = setting("", "Map along 'odometry', 'tf', 'static' or a TUM file. Empty: along the tracker's poses.")
 
-    map_frame: str = setting("map", "The world, as corrected by the mapper.")
+    map_frame: str = setting("map", "The world, as corrected by the mapper and by loops.")
     odom_frame: str = setting("odom", "The frame in which the pose never jumps.")
     base_frame: str = setting("base_link", "The robot's body.")
     camera_frame: str = setting("", "The left optical frame, to be found in /tf_static. Empty: use `mounting`.")
@@ -87,7 +87,7 @@ class Parameters(Settings):
     @property
     def node_names(self) -> list[str]:
         """The nodes that these parameters call for, but the player, in the order in which data flows."""
-        return ["time_surface"] + ["tracking"] * (not self.poses) + ["mapping"]
+        return ["time_surface", "mapping"] if self.poses else ["time_surface", "tracking", "mapping", "slam"]
 
     @property
     def settings(self) -> Settings:

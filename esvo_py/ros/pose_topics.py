@@ -10,8 +10,10 @@ from nav_msgs.msg import Odometry, Path
 from esvo_py.data import Array, Motion, Quality, State
 from esvo_py.numerics.geometry import inverse, quaternion
 from esvo_py.ros import cdr
+from esvo_py.ros.follower import Follower
 from esvo_py.ros.frames import base_motion, in_zeroed_odom
-from esvo_py.ros.node import EsvoNode, TFMessage
+from esvo_py.ros.node import TFMessage
+from esvo_py.ros.slam_link import Correction
 from esvo_py.ros.wire import Anchor, Setup
 
 PATH_POSES = 1000
@@ -30,7 +32,8 @@ def standing_in(t_us: int, anchor: Anchor) -> Motion:
 class PoseTopics:
     """Nothing is serialised without a subscriber."""
 
-    def __init__(self, node: EsvoNode) -> None:
+    def __init__(self, node: Follower) -> None:
+        self.correction = Correction(node)
         self._odometry = node.create_publisher(Odometry, "odometry", 20)
         self._quality = node.create_publisher(DiagnosticArray, "quality", 20)
         self._pose = node.create_publisher(PoseStamped, "pose", 20)
@@ -45,10 +48,11 @@ class PoseTopics:
         """One slice's messages, all with the same stamp."""
         self._publish_odometry(setup, stamp_ns, motion, anchor.T_zeroed_odom)
         self.publish_quality(stamp_ns, motion.state.value, motion.quality, anchor.reset_count)
-        if motion.state != State.WAITING:
+        if motion.state != State.WAITING and self.correction.T_map_world is not None:
+            T_map_left = self.correction.T_map_world @ motion.T_world_left
             if self._pose.get_subscription_count():
-                self._pose.publish(cdr.pose(stamp_ns, setup.map_frame, motion.T_world_left))
-            self._extend_path(setup, stamp_ns, motion)
+                self._pose.publish(cdr.pose(stamp_ns, setup.map_frame, T_map_left))
+            self._extend_path(setup, stamp_ns, T_map_left)
 
     def publish_quality(self, stamp_ns: int, state: str, quality: Quality, reset_count: int) -> None:
         """A diagnostic status, so that no message package is needed."""
@@ -73,13 +77,12 @@ class PoseTopics:
             self._odometry.publish(cdr.odometry(stamp_ns, odom, base, T_odom_base, covariance, *twist))
         if to_tf:
             edges = [(odom, base, T_odom_base)]
-            if self._with_map_tf:
-                edges.append((setup.map_frame, odom, motion.T_world_odom @ inverse(T_zeroed_odom)))
+            if self._with_map_tf and (T_map_world := self.correction.T_map_world) is not None:
+                edges.append((setup.map_frame, odom, T_map_world @ motion.T_world_odom @ inverse(T_zeroed_odom)))
             self._tf.publish(cdr.transforms(stamp_ns, edges))
 
-    def _extend_path(self, setup: Setup, stamp_ns: int, motion: Motion) -> None:
+    def _extend_path(self, setup: Setup, stamp_ns: int, T: Array) -> None:
         if not self._trail or abs(stamp_ns - self._trail[-1][0]) >= self._trail_step_ns:
-            T = motion.T_world_left
             self._trail.append((stamp_ns, [*T[:3, 3].tolist(), *quaternion(T[:3, :3]).tolist()]))
             if len(self._trail) > PATH_POSES:  # the whole way stays in view, ever more coarsely
                 self._trail, self._trail_step_ns = self._trail[::2], 2 * self._trail_step_ns

@@ -49,6 +49,7 @@ class TrackingNode(Follower):
 
     def tick(self) -> None:
         super().tick()
+        self._topics.correction.update()
         if self._state != SILENT and time.monotonic() - self._stepped_s > SILENT_S:
             self._state, self._quality, self.report_due = SILENT, Quality(), True
             self._topics.publish_quality(self.get_clock().now().nanoseconds, SILENT, self._quality, self._reset_count())

@@ -75,6 +75,13 @@ def refine(query: Array, target: Array, T_target_query: Array, depth_m: float, s
     return Fit(T_target_query @ T, inliers, H + damping)
 
 
+def warm_up() -> None:
+    """Compiles the kernels, or loads them."""
+    edgelets = np.ones((1, 3, 3), np.float32)
+    propose(edgelets, edgelets, np.eye(4), 1.0, HOUGH_YAWS[:1])
+    refine(edgelets, edgelets, np.eye(4), 1.0, FINE)
+
+
 def _around(query: Array, target: Array, margin_m: float) -> Array:
     """The part of the target that is in the query's bounding box, or within a margin of it."""
     low, high = query[:, POSITION].min(0) - margin_m, query[:, POSITION].max(0) + margin_m

@@ -86,6 +86,10 @@ class Slam:
             self._detector = LoopDetector(self.map)
         self.T_map_world = T_map_world
 
+    def resume(self, T_map_world: Array) -> None:
+        """Before the first keyframe: believes where an earlier stage, which saved the map, had put the world."""
+        self.T_map_world, self._hinted, self._found = T_map_world, True, self._first > 0
+
     @property
     def localised(self) -> bool:
         """Whether `T_map_world` leads into the saved map. It always does if there is none."""
@@ -101,14 +105,20 @@ class Slam:
 
     def corrections(self) -> tuple[Array, Array]:
         """Times, and T_map_world at each (n, 4, 4). Interpolated, they bend the trajectory onto the map."""
-        poses = [self._T_map_camera(visit) @ inverse(visit.T_world_camera) for visit in self._visits]
-        return np.array([visit.t_us for visit in self._visits]), np.array(poses).reshape(-1, 4, 4)
+        t_us = np.array([visit.t_us for visit in self._visits], np.int64)
+        since = np.flatnonzero(np.diff(t_us) <= 0).max(initial=-1) + 1  # the last jump back in time
+        poses = [self._T_map_camera(visit) @ inverse(visit.T_world_camera) for visit in self._visits[since:]]
+        return t_us[since:], np.array(poses).reshape(-1, 4, 4)
 
     def loop_lines(self) -> Array:
         """For each loop, the camera and the place that it recognised, (n, 2, 3) in the map."""
         places = self.map.places
         ends = [(self._T_map_camera(v), places[v.loop_to].T_map_place) for v in self._visits if v.loop_to is not None]
         return np.array(ends).reshape(-1, 2, 4, 4)[:, :, :3, 3]
+
+    def mapped_places(self) -> list[int]:
+        """The places that are known to be in the map's frame."""
+        return [number for number in self.map.places if number < self._first or not self._astray]
 
     def points(self) -> Array:
         """The cloud, (n, 3) in the map."""
@@ -130,7 +140,7 @@ class Slam:
         if not self._astray:
             result.move(result.places, transform(self.levelling(R_level)))
         else:
-            result.places = {n: place for n, place in result.places.items() if n < self._first}
+            result.places = {number: result.places[number] for number in self.mapped_places()}
             result.constraints = [c for c in result.constraints if c.a < self._first]
         return result
 
@@ -142,7 +152,7 @@ class Slam:
             what = "no place of the saved map was recognised, so the poses are not in its frame and it is not extended"
             found.append(Finding("not_localised", f"{what}; move along a mapped path, facing the way it was mapped"))
         elif not self.localised:
-            what = "the saved map was not recognised again after a loss of tracking or a new initial pose"
+            what = "the saved map was not recognised again after a loss of tracking, a restart or a new initial pose"
             found.append(Finding("not_localised", f"{what}, so the poses since then are only guessed"))
         if self._full:
             what = f"the map has reached {MOST_PLACES} places, so no loop can be closed with a later one"
@@ -169,8 +179,8 @@ class Slam:
         number, previous = self._next, self._previous
         place = self.map.places[number] = builder.build(rigid(self.T_map_world @ builder.T_world_place))
         place.piece = number
-        if previous:
-            if previous.first.piece == builder.first.piece and not self._displaced:
+        if previous or self._found:
+            if previous and previous.first.piece == builder.first.piece and not self._displaced:
                 place.piece, kind, sigmas = self._piece(number - 1), Kind.ODOMETRY, ODOMETRY_SIGMAS
             else:
                 kind, sigmas = Kind.GUESS, GUESS_SIGMAS
@@ -184,9 +194,9 @@ class Slam:
         self._way_at_m[number], self._previous, self._next = self._way_m, builder, number + 1
         return number
 
-    def _end_piece(self, last: PlaceBuilder) -> None:
+    def _end_piece(self, last: PlaceBuilder | None) -> None:
         """Holds the correction until the piece's last keyframe, so that only the gap takes up the guess's error."""
-        if last.last.t_us > last.first.t_us:
+        if last and last.last.t_us > last.first.t_us:
             self._visits.append(replace(self._visits[-1], t_us=last.last.t_us, loop_to=None))
         self._recent, self._detector, self._displaced = {}, LoopDetector(self.map), False
 

@@ -82,7 +82,7 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_process(recorded, tmp_path):
     finally:
         launcher.send_signal(signal.SIGINT)
     assert launcher.wait(120) == 0
-    assert len(children) == 4
+    assert len(children) == 5
     assert not any(Path(f"/proc/{pid}").exists() for pid in children)
     assert 10 < len(read_poses(trajectory)) < 280
     assert {"map.ply", "summary.json", "report.html"} < {path.name for path in tmp_path.iterdir()}
