@@ -10,10 +10,10 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from esvo_py.data import EVENT, IMU
 from esvo_py.io.bag_writer import BagWriter
-from esvo_py.io.encodings import join
 from esvo_py.io.recording import open_recording
 from esvo_py.numerics.geometry import from_quaternion, transform
 from esvo_py.rig import Camera, Rig
+from esvo_py.sync.queues import join
 
 EPOCH_US = 1_700_000_000_000_000
 SIZE = (346, 260)
@@ -95,8 +95,8 @@ def array_message(events, ros1=False, t_us=0, size=SIZE, **header):
     return serialise("dvs_msgs/msg/EventArray", ros1, t_us, size[1], size[0], objects, **header)
 
 
-def packet_message(encoding, words, seq=0, t_us=0, base_us=0, ros1=False, frame="cam"):
-    fields = SIZE[1], SIZE[0], seq, base_us * 1000, encoding, False, words.view(np.uint8)
+def packet_message(encoding, words, seq=0, t_us=0, base_us=0, ros1=False, frame="cam", size=SIZE):
+    fields = size[1], size[0], seq, base_us * 1000, encoding, False, words.view(np.uint8)
     return serialise(PACKET_TYPE, ros1, t_us, *fields, frame=frame)
 
 

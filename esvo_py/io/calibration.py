@@ -25,10 +25,10 @@ def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
     """From a file or a folder. `size` is the sensor's, for a file that does not store it."""
     path = Path(path)
     if path.is_dir():
-        rig = find_rig(path.iterdir(), size) or find_rig(path.glob("*/*"), size)
-        if rig is None:
+        found = find_rig(path.iterdir(), size) or find_rig(path.glob("*/*"), size)
+        if found is None:
             raise CalibrationError(f"{path} holds no stereo calibration; name the file, such as Kalibr's camchain.yaml")
-        return rig
+        return found[0]
     rig = _from_file(path, size)
     if rig is None:
         raise CalibrationError(
@@ -38,21 +38,24 @@ def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
     return rig
 
 
-def find_rig(files: Iterable[Path], size: tuple[int, int] | None = None) -> Rig | None:
-    """The calibration among some files. If several agree, one with an IMU is preferred."""
+def find_rig(files: Iterable[Path], size: tuple[int, int] | None = None) -> tuple[Rig, Path] | None:
+    """The calibration among some files, and its file. If several agree, one with an IMU is preferred."""
     rigs = {path: rig for path in sorted(files) if _may_be_calibration(path) and (rig := _from_file(path, size))}
     rigs = {path: rig for path, rig in rigs.items() if "_cad_" not in path.name} or rigs  # drawings, not measurements
-    best = max(rigs.values(), key=lambda rig: rig.T_left_imu is not None, default=None)
-    if best and not all(same_cameras(best, rig) for rig in rigs.values()):
+    best = max(rigs, key=lambda path: rigs[path].T_left_imu is not None, default=None)
+    if best and not all(same_cameras(rigs[best], rig) for rig in rigs.values()):
         raise CalibrationError(
             f"these calibrations differ: {', '.join(map(str, list(rigs)[:4]))}; name one with --calibration"
         )
-    return best
+    return (rigs[best], best) if best else None
 
 
 def same_cameras(a: Rig, b: Rig) -> bool:
     """Whether two calibrations describe one pair, as far as rounding and rectification let one tell."""
-    same_lenses = all(np.allclose(one.K, other.K, atol=0.01) for one, other in zip(a.cameras, b.cameras))
+    same_lenses = all(
+        np.allclose(one.K, other.K, atol=0.01) and np.allclose(one.distortion[:4], other.distortion[:4], atol=1e-3)
+        for one, other in zip(a.cameras, b.cameras)
+    )
     return same_lenses and np.allclose(a.T_right_left, b.T_right_left, atol=2e-4)
 
 

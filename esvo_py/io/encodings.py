@@ -11,6 +11,7 @@ import numpy as np
 from esvo_py.data import EVENT, Array
 from esvo_py.errors import RecordingError
 from esvo_py.numerics.jit import inline, kernel
+from esvo_py.sync.queues import join  # noqa: F401
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_MESSAGE_EVENTS = 20_000_000
@@ -36,11 +37,6 @@ BITS_SET = np.array([mask.bit_count() for mask in range(4096)], np.uint8)
 def new_state() -> Array:
     """The state of a decoder that has seen nothing."""
     return np.zeros(1, STATE)
-
-
-def join(parts: list[Array]) -> Array:
-    """Record arrays end to end. NumPy would copy them field by field, so they are viewed as plain words."""
-    return parts[0] if len(parts) == 1 else np.concatenate([p.view(np.int64) for p in parts]).view(parts[0].dtype)
 
 
 @inline

@@ -10,6 +10,7 @@ from esvo_py.io import encodings
 from esvo_py.io.encodings import CDR_LEAD, MAX_MESSAGE_BYTES, PACKET
 from esvo_py.numerics.jit import inline, kernel
 from esvo_py.rig import MAX_SIDE_PX
+from esvo_py.sync.clock import SEPARATE_US
 
 ARRAY, ENCODED, CLOUD = range(3)
 CLOUD_TYPE = "sensor_msgs/msg/PointCloud2"
@@ -46,7 +47,11 @@ class EventDecoder:
         self.damaged_packets = 0
         self._type_name, self._layout, self._ros1 = type_name, LAYOUTS[type_name], ros1
         self._encoding = "mono" if self._layout == CLOUD else "ros1_array" if ros1 else "cdr_array"
-        self._state, self._seq = encodings.new_state(), -1
+        self._state, self._seq, self._skipped = encodings.new_state(), -1, False
+
+    def skip(self) -> None:
+        """Says that the packets before the next ones are left out on purpose."""
+        self._skipped = True
 
     def decode(self, raw: bytes) -> Array:
         """The EVENT records of one serialised message, as sent: neither sorted nor checked against the size."""
@@ -59,14 +64,23 @@ class EventDecoder:
             )
         return events
 
+    def host_stamp_us(self, events: Array) -> int | None:
+        """The last header's stamp if it is by the computer's clock. Most drivers of event arrays copy an event's."""
+        if not len(events) or not self.stamp_us or self._layout == CLOUD:
+            return None
+        is_host = self._layout == ENCODED or abs(self.stamp_us - int(events["t"][-1])) > SEPARATE_US
+        return self.stamp_us if is_host else None
+
     def decode_many(self, data: Array, spans: Array) -> Array:
         """The events of the messages at `spans` (n, 2: start, end) of `data`. Damaged ones are counted and skipped."""
         packets = np.zeros(len(spans), PACKET)
         whole, lost, self._seq = _read_headers(data, spans, self._layout, self._ros1, self._seq, packets)
         self.damaged_packets += len(spans) - whole
-        self.lost_packets += lost
         if not whole:
             return np.empty(0, EVENT)
+        if self._skipped:
+            packets["after_loss"][0], lost, self._skipped = True, 0, False
+        self.lost_packets += lost
         _, _, self.stamp_us, _, _, _, width, height, name = packets[whole - 1].item()
         if max(width, height) > MAX_SIDE_PX:
             raise RecordingError(
@@ -153,7 +167,7 @@ def _read_headers(data: Array, spans: Array, layout: int, ros1: bool, seq: int, 
             packet.seq, packet.base_ns = number_at(message, at + 8, 8), number_at(message, at + 16, 8)
             length = number_at(message, at - 4, 4) - (start - at)
             valid &= number_at(message, at, 4) == CLOUD_MARK and length >= 0
-        if valid and start + length <= len(message):
+        if valid and 0 <= len(message) - start - length < 8:  # more than padding after the events: a wrong count
             packet.start, packet.end = spans[i, 0] + start, spans[i, 0] + start + length
             missing = max(packet.seq - seq - 1, 0) if seq >= 0 else 0
             packet.after_loss = missing > 0

@@ -1,32 +1,29 @@
 """Any recording as chunks of events and IMU samples, in time order and on one clock."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, Array, Chunk, Finding
+from esvo_py.data import FRAME_US, LEFT, RIGHT, Array, Chunk, Finding
 from esvo_py.errors import CalibrationError, RecordingError
+from esvo_py.io.calibration import same_cameras
 from esvo_py.io.formats import open_source
 from esvo_py.io.readers.arrays import source_of_arrays
 from esvo_py.io.source import Source, Stream
 from esvo_py.rig import Rig
-from esvo_py.sync import clock
-from esvo_py.sync.queues import DISORDER_US, FOREVER, REASONS, Queue
+from esvo_py.sync.clock import SEPARATE_US, SYNC_ADVICE, whole_wraps_us
+from esvo_py.sync.queues import DISORDER_US, FOREVER, GAP_US
+from esvo_py.sync.reading import Reader
+from esvo_py.sync.synchroniser import INERTIAL, Synchroniser
+from esvo_py.sync.watch import TICK_US, StereoWatch
 
-GAP_US = 500_000  # even a still camera gives noise more often than this
-APART_US = 10_000_000  # cameras that start this far apart and never overlap have separate clocks
+APART_US = 10_000_000  # cameras of unknown duration that start this far apart have separate clocks
 MOST_OUTSIDE = 0.05  # of the first events, for a calibration to be this sensor's
-DROPPED = {
-    "outside": "lie outside the sensor; check the sensor's size, and that pixels count from 0",
-    "backward": f"run over {DISORDER_US // 1000} ms back in time; if the sensor restarted, split the recording there",
-    "stray": "are stamped far from those around them; if they are many, split the recording where its clock leaps",
-    "not_finite": "are not finite; check the sensor's driver",
-}
-
-Step = tuple[list[Array], int, bool]  # each queue's records, when the step ends, and whether it is the last
+CLEARLY_BETTER = 0.03  # in the cameras' agreement (ZNCC); rows that are a pixel apart cost more
+SURVEY_US = 4_000_000, 12_000_000  # the start is read ahead for at most so long if the cameras agree, and if not
 
 
 def open_recording(path: Path, right: Path | None = None) -> "Recording":
@@ -41,17 +38,19 @@ def open_in_memory(left: Any, right: Any, imu: Any = None) -> "Recording":
 
 
 class Recording:
-    """Times are on the left camera's clock. `findings` grows as chunks are read."""
+    """Times are on the left camera's clock, as the synchroniser continues it. `findings` grows as chunks are read."""
 
     def __init__(self, source: Source, stack: ExitStack) -> None:
         self.names = tuple(camera.name for camera in source.cameras)
         self.sizes = tuple(camera.size for camera in source.cameras)
-        self._source, self._offset_us = source, 0  # of the right camera's clock over the left one's
-        self._firsts = [_first_us(Queue(camera.read(0), size=camera.size)) for camera in source.cameras]
-        self._rig_to_watch: Rig | None = None
-        self._verdict: Future[list[Finding]] | None = None
+        self._source, self._gross_us = source, 0  # the right camera's clock less the left one's, roughly
+        self._rig: Rig | None = None
+        self.rig_source = ""
+        reader = self._reader()
+        self._firsts = [reader.first_us(side) for side in (LEFT, RIGHT)]  # each by its own clock
         if len(self._spans()) == 2:
-            self._join_clocks()
+            self._gross_us = self._gross_offset_us()
+        self._synchroniser = self._reader().synchroniser  # from then on, that of the latest `chunks`
         self._stack = stack.pop_all()
 
     def __enter__(self) -> "Recording":
@@ -76,39 +75,48 @@ class Recording:
         return max((last for _, last in self._spans()), default=0)
 
     @property
-    def judging(self) -> bool:
-        """Whether `findings` would have to wait for the comparison of the cameras' clocks."""
-        return self._verdict is not None and not self._verdict.done()
-
-    @property
     def findings(self) -> list[Finding]:
         """What is wrong with the part that has been read."""
-        verdict = self._verdict.result() if self._verdict else []
-        return list((self._source.findings | {finding.kind: finding for finding in verdict}).values())
+        return [*self._source.findings.values(), *self._synchroniser.findings]
+
+    @property
+    def clock_summary(self) -> dict[str, Any]:
+        """The corrections of clocks and polarity at the end of the part that has been read."""
+        return self._synchroniser.summary
 
     def rig(self) -> Rig | None:
-        """The calibration in or beside the recording."""
-        return self._source.rig()
+        """The calibration in or beside the recording. `rig_source` then says which it is."""
+        candidates, errors = [], []
+        for find in (self._source.rig_beside, lambda: (rig := self._source.rig()) and (rig, self._source.rig_name)):
+            try:
+                candidates += filter(None, [find()])
+            except CalibrationError as error:  # drivers publish a placeholder when they are not calibrated
+                errors.append(error)
+        if errors and not candidates:
+            raise errors[-1]
+        if len(candidates) == 2 and same_cameras(candidates[0][0], candidates[1][0]):
+            candidates.sort(key=lambda candidate: candidate[0].T_left_imu is None)
+        elif len(candidates) == 2:
+            # Someone put the file there on purpose, so it is used unless the events clearly prefer the other.
+            beside, own = (self._agreement(rig) for rig, _ in candidates)
+            (_, used), (_, unused) = candidates = candidates[:: -1 if own > beside + CLEARLY_BETTER else 1]
+            message = f"{used} and {unused} differ; the first is used, unless --calibration names another"
+            self._source.report("calibration", "", message)
+        elif errors and candidates[0][1] == self._source.rig_name:
+            self._source.report("calibration", "", f"{self._source.rig_name} is used, because {errors[0]}")
+        self.rig_source = str(candidates[0][1]) if candidates else ""
+        return candidates[0][0] if candidates else None
 
     def truth(self) -> Array | None:
         """TUM rows of the left event camera, if the recording has them."""
         return self._source.truth()
 
     def calibrate(self, rig: Rig) -> None:
-        """Checks that `rig` fits, takes the sensors' sizes from it, and compares the cameras' clocks with its help.
-
-        Measuring an offset in time to correct it means reading the start twice. That is done if the cameras start
-        at different times; otherwise `chunks` measures as it goes, and names what it finds.
-        """
+        """Checks that `rig` fits and takes the sensors' sizes from it. `chunks` then compares the cameras with it."""
         for stream, camera in zip(self._source.cameras, rig.cameras):
             self._check_size(stream, *camera.size)
         self.sizes = tuple(camera.size for camera in rig.cameras[: len(self.sizes)])
-        if len(self._spans()) == 2:
-            late_us = self._firsts[RIGHT] - self._offset_us - self._firsts[LEFT]
-            if abs(late_us) > clock.LEAST_OFFSET_US // 2 or self._offset_us % clock.WRAP_US:
-                self._measure_offset(rig, late_us)
-            else:
-                self._rig_to_watch = rig
+        self._rig = rig
 
     def chunks(self, start_s: float = 0.0, duration_s: float | None = None, step_us: int = FRAME_US) -> Iterator[Chunk]:
         """From `start_s` after the first event. Chunks end on multiples of `step_us`, and the last after its events."""
@@ -118,27 +126,13 @@ class Recording:
             raise RecordingError("the recording holds no events; `esvo info` shows what it does hold")
         from_us = self.first_us + round(start_s * 1e6)
         end_us = from_us + round(duration_s * 1e6) if duration_s else FOREVER
-        queues = [*self._cameras(from_us), self._imu(from_us)]
-        return self._watched(_steps(queues, from_us, end_us, step_us), queues, from_us)
-
-    def _watched(self, steps: Iterator[Step], queues: list[Queue], from_us: int) -> Iterator[Chunk]:
-        """Makes chunks, and notes what is wrong with them."""
-        names, heard = [*(*self.names, "")[:2], self._source.imu.name if self._source.imu else ""], [from_us] * 3
-        meter = clock.OffsetMeter(self._rig_to_watch) if self._rig_to_watch else None
-        for records, until_us, is_last in steps:
-            for index, (name, queue, some) in enumerate(zip(names, queues, records)):
-                if name:
-                    self._report_faults(name, queue, heard[index], int(some["t"][0]) if len(some) else until_us)
-                    heard[index] = int(some["t"][-1]) if len(some) else heard[index]
-            if meter and not meter.full:
-                meter.add(LEFT, records[LEFT])
-                meter.add(RIGHT, records[RIGHT])
-                if meter.full or is_last:  # the verdict takes long enough to stall a player
-                    self._verdict = self._stack.enter_context(ThreadPoolExecutor(1)).submit(meter.findings)
-            yield Chunk(records[LEFT], records[RIGHT], records[-1], until_us)
+        watch = self._survey(self._rig, from_us) if self._rig and len(self._spans()) == 2 else None
+        reader = self._reader_at(from_us, watch)
+        self._synchroniser = reader.synchroniser
+        return reader.chunks(end_us, step_us)
 
     def _spans(self) -> list[tuple[int, int]]:
-        starts = zip(self._firsts, (0, self._offset_us), self._source.cameras)
+        starts = zip(self._firsts, (0, self._gross_us), self._source.cameras)
         return [(t - offset, t - offset + camera.duration_us) for t, offset, camera in starts if t != FOREVER]
 
     def _check_size(self, stream: Stream, width: int, height: int) -> None:
@@ -146,7 +140,7 @@ class Recording:
         mismatch = f"but the calibration is for {width}x{height}; give this rig's calibration with --calibration"
         if stream.size and stream.size != (width, height):
             raise CalibrationError(f"{stream.name} is {stream.size[0]}x{stream.size[1]} {mismatch}")
-        if not stream.size and (events := next(filter(len, stream.read(0)), None)) is not None:
+        if not stream.size and (events := next(filter(len, (b.records for b in stream.read(0))), None)) is not None:
             x, y = events["x"], events["y"]
             message = f"{stream.name} has pixels up to ({x.max()}, {y.max()}) {mismatch}"
             if ((x >= width) | (y >= height)).mean() > MOST_OUTSIDE:
@@ -154,102 +148,62 @@ class Recording:
             if len(events) > 10_000 and x.max() < 0.8 * width and y.max() < 0.8 * height:  # or the rest is dark
                 self._source.report("size", stream.name, message)
 
-    def _join_clocks(self) -> None:
-        """Removes a gross offset, going by the packets' header stamps or else by when the cameras start."""
-        left, right = (camera.host_offset_us for camera in self._source.cameras)
-        if left is not None and right is not None and abs(left - right) > clock.SEPARATE_US:
-            difference_us, certain = left - right, True
-        else:
-            difference_us = self._firsts[RIGHT] - self._firsts[LEFT]
-            starts, ends = zip(*self._spans())
-            certain = max(starts) > min(ends) and abs(difference_us) > APART_US
-        self._offset_us = clock.whole_wraps_us(difference_us) or difference_us * certain
-        if self._offset_us % clock.WRAP_US:
-            self._report_offset(f"this is corrected only roughly, so {clock.SYNC_ADVICE}")
-        elif self._offset_us:
-            self._report_offset("these are whole wraps of its counter, and are corrected")
+    def _gross_offset_us(self) -> int:
+        """An offset of over a second, going by the packets' header stamps or else by when the cameras start."""
+        cameras = self._source.cameras
+        left, right = (camera.host_offset_us for camera in cameras)
+        if left is not None and right is not None and abs(left - right) > SEPARATE_US:
+            return whole_wraps_us(left - right) or left - right
+        late_us, (starts, ends) = self._firsts[RIGHT] - self._firsts[LEFT], zip(*self._spans())
+        least_us = SEPARATE_US if all(camera.duration_us for camera in cameras) else APART_US
+        return whole_wraps_us(late_us) or (late_us if max(starts) > min(ends) and abs(late_us) > least_us else 0)
 
-    def _measure_offset(self, rig: Rig, late_us: int) -> None:
-        """`late_us` is how much later the right camera starts. Beyond the meter's reach it is tried as the offset."""
-        reach_us = min(clock.BINS * clock.BIN_US, *(last - first for first, last in self._spans())) // 4
-        for tried_us in (0, late_us) if abs(late_us) > reach_us else (0,):
-            self._offset_us += tried_us
-            meter, from_us = clock.OffsetMeter(rig), max(first for first, _ in self._spans())
-            for (left, right), _, _ in _steps(self._cameras(from_us), from_us, FOREVER, FRAME_US):
-                meter.add(LEFT, left)
-                meter.add(RIGHT, right)
-                if meter.full:
-                    break
-            offset_us = meter.offset_us(late_us - tried_us)
-            if offset_us is not None:
-                self._offset_us += offset_us
-                if offset_us or tried_us:
-                    self._report_offset(f"this is corrected, but not its drift, so {clock.SYNC_ADVICE}")
-                return
-            self._offset_us -= tried_us
-        if abs(late_us) > GAP_US:
+    def _agreement(self, rig: Rig) -> float:
+        """How well the cameras match at the start under a calibration; -1 if it is not for these sensors."""
+        try:
+            for stream, camera in zip(self._source.cameras, rig.cameras):
+                self._check_size(stream, *camera.size)
+        except CalibrationError:
+            return -1
+        if len(self._spans()) < 2:
+            return 0
+        sizes, self.sizes = self.sizes, tuple(camera.size for camera in rig.cameras)
+        scores, self.sizes = self._survey(rig, self.first_us).scores, sizes
+        return median(scores or [0])
+
+    def _survey(self, rig: Rig, from_us: int) -> StereoWatch:
+        """Reads the start ahead, so that the corrections which a robot would find there hold from the first event."""
+        watch, late_us = StereoWatch(rig), self._firsts[RIGHT] - self._gross_us - self._firsts[LEFT]
+        both_us = max(from_us, *(first for first, _ in self._spans()))
+        for chunk in self._reader_at(from_us, watch).chunks(both_us + SURVEY_US[1], TICK_US):
+            enough = watch.agreed and chunk.until_us >= max(both_us, watch.changed_us) + SURVEY_US[0]
+            if (watch.settled or enough) and not watch.on_trial:
+                break
+        if abs(late_us) > GAP_US and not (watch.agreed or watch.line.offset_us):
             message = f"the cameras start {abs(late_us) / 1e6:.1f} s apart, and their events do not show whether"
-            self._source.report("time_offset", "start", f"{message} their clocks agree; {clock.SYNC_ADVICE}")
+            self._source.report("time_offset", "start", f"{message} their clocks agree; {SYNC_ADVICE}")
+        return watch
 
-    def _report_offset(self, outcome: str) -> None:
-        self._source.report("time_offset", "", f"{clock.describe_offset(self._offset_us)}; {outcome}")
+    def _reader_at(self, from_us: int, watch: StereoWatch | None) -> Reader:
+        """Seeks if the clocks run steadily. Otherwise a time can only be found by reading up to it."""
+        reader, streams = self._reader(watch), [stream for stream in self._streams() if stream]
+        if from_us > self.first_us and all(stream.is_steady() for stream in streams):
+            firsts_us = [reader.first_us(index) for index in (LEFT, RIGHT, INERTIAL)]
+            skips_us = [max(from_us - first_us - 2 * DISORDER_US, 0) for first_us in firsts_us]
+            reader = self._reader(watch, skips_us)
+        reader.skip(from_us)
+        if reader.last_us < from_us:
+            raise RecordingError("the recording ends before the given start; give an earlier one")
+        return reader
 
-    def _cameras(self, from_us: int) -> list[Queue]:
-        queues = [
-            Queue(camera.read(max(from_us + offset - first - DISORDER_US, 0)), size=size, shift_us=-offset)
-            for camera, size, first, offset in zip(self._source.cameras, self.sizes, self._firsts, (0, self._offset_us))
-        ]
-        return queues if len(queues) == 2 else [*queues, Queue(iter(()))]
+    def _reader(self, watch: StereoWatch | None = None, skips_us: Sequence[int] = (0, 0, 0)) -> Reader:
+        streams = self._streams()
+        names, sizes = [stream.name if stream else "" for stream in streams], [*self.sizes, None, None][:2]
+        synchroniser = Synchroniser(names, sizes, self._rig, watch)
+        synchroniser.shift_camera(RIGHT, self._gross_us)
+        if watch:
+            synchroniser.hints_us = [self._firsts[RIGHT] - self._firsts[LEFT]]
+        return Reader(synchroniser, [stream.read(us) if stream else iter(()) for stream, us in zip(streams, skips_us)])
 
-    def _imu(self, from_us: int) -> Queue:
-        imu, skip_us = self._source.imu, 0
-        if imu and from_us > self.first_us:
-            skip_us = max(from_us - _first_us(Queue(imu.read(0), IMU)) - DISORDER_US, 0)
-        return Queue(imu.read(skip_us) if imu else iter(()), IMU)
-
-    def _report_faults(self, name: str, queue: Queue, heard_us: int, next_us: int) -> None:
-        for reason, count in zip(REASONS, queue.dropped.tolist()):
-            if count:
-                self._source.report(reason, name, f"{count} records of {name} are left out: they {DROPPED[reason]}")
-        if next_us - heard_us > GAP_US:
-            when = f"for {(next_us - heard_us) / 1e6:.1f} s from {(heard_us - self.first_us) / 1e6:.1f} s on"
-            self._source.report(
-                "gap", name, f"{name} is silent {when}; check its cable, its clock and the recorder's load"
-            )
-
-
-def _first_us(queue: Queue) -> int:
-    while not queue.ended and queue.next_us > queue.complete_us:
-        queue.pull()
-    return queue.next_us
-
-
-def _steps(queues: list[Queue], now: int, end_us: int, step_us: int) -> Iterator[Step]:
-    """The first two queues are the cameras. The start is found at once, so that a bad one is refused at once."""
-    _fill(queues, now, discard=True)
-    for queue in queues:
-        queue.take(now)
-    if _last_us(queues) < now:
-        raise RecordingError("the recording ends before the given start; give an earlier one")
-
-    def steps(now: int, end_us: int) -> Iterator[Step]:
-        while now < end_us:
-            now = min((now // step_us + 1) * step_us, end_us)
-            _fill(queues, now)
-            end_us = min(end_us, _last_us(queues) + 1)
-            now = min(now, end_us)
-            yield [queue.take(now) for queue in queues], now, now == end_us
-
-    return steps(now, end_us)
-
-
-def _last_us(queues: list[Queue]) -> int:
-    return max(queue.newest_us if queue.ended else FOREVER for queue in queues[:2])
-
-
-def _fill(queues: list[Queue], until_us: int, discard: bool = False) -> None:
-    """Always reads the stream that is furthest behind, so that those in one file pass through it together."""
-    while (queue := min(queues, key=lambda queue: queue.complete_us)).complete_us < until_us:
-        queue.pull()
-        if discard:
-            queue.take(min(until_us, queue.complete_us))
+    def _streams(self) -> list[Stream | None]:
+        return [*[*self._source.cameras, None, None][:2], self._source.imu]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from esvo_py.data import Array, Finding
 from esvo_py.rig import Rig
+from esvo_py.sync.synchroniser import Batch
 
 
 @dataclass
@@ -13,10 +14,11 @@ class Stream:
     """One sensor's records, as stored: they are checked and put in order later."""
 
     name: str
-    read: Callable[[int], Iterator[Array]]  # batches of EVENT or IMU; may leave out that many µs at the start
+    read: Callable[[int], Iterator[Batch]]  # may leave out that many µs at the start
     duration_us: int = 0  # as well as it is known without reading everything
     size: tuple[int, int] | None = None
     host_offset_us: int | None = None  # the first packets' header stamps, less their events' own time
+    is_steady: Callable[[], bool] = lambda: True  # whether its clock seems never to restart, so that it can seek
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Source:
     imu: Stream | None = None
     rig: Callable[[], Rig | None] = lambda: None
     truth: Callable[[], Array | None] = lambda: None  # TUM rows of the left event camera
+    rig_name: str = "the recording's own calibration"  # where `rig` finds it
+    rig_beside: Callable[[], tuple[Rig, Path] | None] = lambda: None  # the calibration in a file nearby
     findings: dict[str, Finding] = field(default_factory=dict)  # by subject; a reader may add to them as it reads
 
     def add_right(self, other: "Source") -> None:

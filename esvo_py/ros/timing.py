@@ -8,10 +8,8 @@ import numpy as np
 
 from esvo_py.sync.clock import HostClock
 
-MAX_DELAY_US = 100_000
-JUMP_US = 200_000
+MAX_DELAY_US = 100_000  # no driver holds a packet for longer
 MAX_GAP_US = 1_000_000  # a longer silence of both cameras is skipped
-PACKETS_TO_BELIEVE = 3
 BUDGET_S = 0.04  # a message waits for at most one round and is handled in the next, so within 100 ms
 
 
@@ -32,30 +30,6 @@ class RosClock:
         stamp_us = sensor_us + self._host.offset_us
         self._stamp_us = self._stamp_us + 1 if 0 <= self._stamp_us - stamp_us < MAX_GAP_US else stamp_us
         return 1000 * self._stamp_us
-
-
-class Progress:
-    """How far one camera has come. A jump in time is believed only once several packets agree."""
-
-    def __init__(self) -> None:
-        self.t_us: int | None = None
-        self._believed = self._latest = (0, 0)
-        self._agreeing = 0
-
-    def accepts(self, t_us: int, arrival_ns: int) -> bool:
-        """Takes in a packet's last time; False if the packet is out of line and should be dropped."""
-        packet = t_us, arrival_ns // 1000
-        self._agreeing = self._agreeing + 1 if _follows(self._latest, packet) else 1
-        self._latest = packet
-        if self.t_us is None or _follows(self._believed, packet) or self._agreeing >= PACKETS_TO_BELIEVE:
-            self.t_us, self._believed = t_us, packet
-            return True
-        return False
-
-
-def _follows(earlier: tuple[int, int], later: tuple[int, int]) -> bool:
-    step_us, waited_us = later[0] - earlier[0], later[1] - earlier[1]
-    return -JUMP_US < step_us < JUMP_US + max(waited_us, 0)
 
 
 class Budget:

@@ -1,18 +1,23 @@
 """Bags of every kind: whole, compressed, split, cut short and damaged."""
 
 import shutil
+import sqlite3
 import tracemalloc
-from contextlib import suppress
+from collections import Counter
+from contextlib import closing
+from unittest.mock import Mock
 
 import event_files as files
 import numpy as np
 import pytest
 from event_files import EPOCH_US, PACKET_TYPE, SIZE, read_all
+from mcap.writer import CompressionType
+from mcap.writer import Writer as McapWriter
 
 from esvo_py.errors import EsvoError, RecordingError
 from esvo_py.io.bag_writer import BagWriter
 from esvo_py.io.messages import CLOUD_TYPE, encode_events
-from esvo_py.io.readers import bag_files
+from esvo_py.io.readers import ros1 as ros1_reader
 from esvo_py.io.recording import open_recording
 
 LEFT, RIGHT = (files.random_events(120_000, 6, seed=seed) for seed in (1, 2))
@@ -65,8 +70,8 @@ def test_every_kind_reads_and_seeks(tmp_path, kind):
 
 
 def test_opening_and_seeking_read_few_blocks(tmp_path, monkeypatch):
-    path, loaded, read = write(tmp_path, "ros1"), [], bag_files.Ros1File.read
-    monkeypatch.setattr(bag_files.Ros1File, "read", lambda file, block: loaded.append(block) or read(file, block))
+    path, loaded, read = write(tmp_path, "ros1"), [], ros1_reader.Ros1File.read
+    monkeypatch.setattr(ros1_reader.Ros1File, "read", lambda file, block: loaded.append(block) or read(file, block))
     read_all(path)
     every, loaded[:] = len(loaded), []
     with open_recording(path) as recording:
@@ -148,9 +153,10 @@ def test_other_cut_bags_say_how_to_recover(tmp_path, kind, advice):
 
 
 @pytest.mark.parametrize("kind", ["ros1", "ros1 lz4", "mcap", "mcap zstd chunks", "sqlite"])
-def test_damage_anywhere_gives_events_or_one_line(tmp_path, kind):
+def test_damage_anywhere_loses_no_event_in_silence(tmp_path, kind):
+    """Without checksums a changed value cannot be noticed, but a missing event can."""
     name, storage, compression = KINDS[kind]
-    ros1, rng, read = name == "a.bag", np.random.default_rng(0), 0
+    ros1, rng, outcomes = name == "a.bag", np.random.default_rng(0), Counter()
     rows = [(EPOCH_US, "/imu", "sensor_msgs/msg/Imu", files.imu_message(files.steady_imu(1)[0], ros1))]
     for k in range(6):
         raw = files.array_message(LEFT[5 * k : 5 * k + 5], ros1)
@@ -164,9 +170,59 @@ def test_damage_anywhere_gives_events_or_one_line(tmp_path, kind):
             rng.integers(256, size=3)
         )
         path.write_bytes(data[: rng.integers(4 * len(data))])
-        with suppress(EsvoError):
-            read += len(read_all(path, duration_s=1)[0]) > 0
-    assert read > 15
+        try:
+            with open_recording(path) as recording:
+                if len(recording.names) != 2:  # which odometry refuses
+                    continue
+                left, right, _ = files.gather(recording.chunks())
+                outcomes["whole" if len(left) + len(right) == 30 else "named" if recording.findings else "silent"] += 1
+        except EsvoError:
+            outcomes["refused"] += 1
+    assert outcomes["silent"] == 0
+    assert outcomes["whole"] + outcomes["named"] > 15
+
+
+@pytest.mark.parametrize("bit", [0, 9, 17, 40, 63])
+def test_a_flipped_bit_in_an_mcap_records_length_is_named(tmp_path, bit):
+    path = write(tmp_path, "mcap")
+    data, raw = bytearray(path.read_bytes()), MESSAGES[False][30][3]
+    data[data.index(raw) - 30 + bit // 8] ^= 1 << bit % 8  # the length comes before 22 bytes of fields
+    path.write_bytes(data)
+    left, _, _, findings = read_all(path)
+    assert "damaged" in findings["cut"]
+    assert np.array_equal(left[-1000:], LEFT[-1000:])
+
+
+@pytest.mark.parametrize("options", [{"use_chunking": False}, {"repeat_channels": False}, {"chunk_size": 50_000}])
+def test_mcap_as_its_own_library_writes_it(tmp_path, options):
+    with (tmp_path / "a.mcap").open("wb") as file:
+        writer = McapWriter(file, compression=CompressionType.LZ4, **options)
+        writer.start("ros2")
+        schema = writer.register_schema(PACKET_TYPE, "ros2msg", b"")
+        channels = {topic: writer.register_channel(topic, "cdr", schema) for _, topic, *_ in MESSAGES[False][:2]}
+        for t_us, topic, _, raw in MESSAGES[False]:
+            writer.add_message(channels[topic], 1000 * t_us, raw, 1000 * t_us)
+        writer.finish()
+    left, right, _, findings = read_all(tmp_path / "a.mcap")
+    assert (np.array_equal(left, LEFT), np.array_equal(right, RIGHT), findings) == (True, True, {})
+
+
+def test_sqlite_after_a_crash_in_a_folder_with_an_odd_name(tmp_path):
+    path, folder = write(tmp_path, "sqlite"), tmp_path / "take #2?"
+    with closing(sqlite3.connect(path)) as recorder:
+        rows = recorder.execute("SELECT * FROM messages WHERE id > 60").fetchall()
+        recorder.executescript("DELETE FROM messages WHERE id > 60; PRAGMA journal_mode=WAL")
+        recorder.executemany("INSERT INTO messages VALUES (?, ?, ?, ?)", rows)
+        recorder.commit()
+        shutil.copytree(path.parent, folder)
+    assert np.array_equal(read_all(folder)[0], LEFT)
+
+
+def test_a_failing_disk_is_not_taken_for_damage(tmp_path, monkeypatch):
+    with open_recording(write(tmp_path, "ros1")) as recording:
+        monkeypatch.setattr(ros1_reader.Ros1File, "part", Mock(side_effect=OSError(5, "Input/output error")))
+        with pytest.raises(OSError, match="Input/output"):
+            list(recording.chunks())
 
 
 def test_lost_packets_are_counted_and_empty_ones_pass(tmp_path):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from esvo_py.data import EVENT
 from esvo_py.errors import RecordingError
 from esvo_py.io import encodings
-from esvo_py.io.encodings import join
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, PACKET_ENCODINGS, EventDecoder, decode_imu, encode_events
+from esvo_py.sync.queues import join
 
 ARRAY_TYPE = "dvs_msgs/msg/EventArray"
 frames = st.text("abc", max_size=9)  # each length pads differently

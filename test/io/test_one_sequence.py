@@ -3,7 +3,6 @@
 import json
 import resource
 import signal
-from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -16,14 +15,12 @@ from event_files import SIDES, read_all
 from esvo_py.cli.main import main
 from esvo_py.data import Chunk
 from esvo_py.io.calibration import write_kalibr
-from esvo_py.io.encodings import join
 from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.pipeline import Pipeline
 from esvo_py.simulation.paths import hover
 from esvo_py.simulation.sequences import Sequence
 from esvo_py.simulation.simulation import START_US, Simulation
-from esvo_py.sync.clock import OffsetMeter
 
 SHORT_US = 400_000  # of the sequence go into each format
 
@@ -157,45 +154,6 @@ def save_pair(folder, left, right):
     np.save(folder / "left.npy", left)
     np.save(folder / "right.npy", right)
     return folder
-
-
-@pytest.mark.parametrize("offset_us", [5000, -5000, 2_000_000, -2_000_000, 2**24])
-def test_an_offset_between_the_cameras_is_corrected(tmp_path, sequence, offset_us):
-    _, right, _, findings = read_all(
-        save_pair(tmp_path, sequence.left, files.shifted(sequence.right, offset_us)), rig=sequence.rig
-    )
-    assert np.abs(right["t"] - sequence.right["t"]).max() < 1000
-    assert "corrected" in findings["time_offset"]
-
-
-def test_an_offset_between_cameras_that_start_together_is_named(tmp_path, sequence):
-    right = files.shifted(sequence.right, -20_000)
-    findings = read_all(save_pair(tmp_path, sequence.left, right[right["t"] >= START_US]), rig=sequence.rig)[3]
-    assert "20 ms behind" in findings["time_offset"]
-
-
-def test_a_camera_that_merely_starts_late_is_left_alone(tmp_path, sequence):
-    late = sequence.right[sequence.right["t"] > START_US + 450_000]
-    _, right, _, findings = read_all(save_pair(tmp_path, sequence.left, late), rig=sequence.rig)
-    assert np.array_equal(right, late)
-    assert not findings
-
-
-def test_a_late_start_that_the_events_do_not_explain_is_named(tmp_path):
-    left, right = files.random_events(50_000, 5), files.shifted(files.random_events(50_000, 5, seed=1), 2_000_000)
-    assert "start 2.0 s apart" in read_all(save_pair(tmp_path, left, right), rig=files.plain_rig())[3]["time_offset"]
-
-
-@pytest.mark.parametrize("rows", [0, 0.5, 2, -5])
-def test_misaligned_rows_and_flicker_are_no_offset(sequence, rows):
-    flashes = files.random_events(300_000, 1.5)
-    flashes = flashes[flashes["t"] % 10_000 < 2000]
-    K = sequence.rig.right.K + rows * np.outer((0, 1, 0), (0, 0, 1))
-    meter = OffsetMeter(replace(sequence.rig, right=replace(sequence.rig.right, K=K)))
-    for side, events in enumerate((sequence.left, sequence.right)):
-        events = join([events, flashes])
-        meter.add(side, events[np.argsort(events["t"])])
-    assert meter.findings() == []
 
 
 def info(capsys, *arguments):

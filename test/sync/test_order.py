@@ -1,5 +1,7 @@
 """Order, stray stamps, and clocks."""
 
+from dataclasses import replace
+
 import event_files as files
 import numpy as np
 import pytest
@@ -7,22 +9,26 @@ from event_files import EPOCH_US, SIZE, read_all
 from hypothesis import given
 from hypothesis import strategies as st
 
-from esvo_py.data import IMU
+from esvo_py.cli.main import main
+from esvo_py.data import EVENT, IMU
 from esvo_py.errors import RecordingError
-from esvo_py.io.encodings import join
-from esvo_py.io.recording import open_recording
+from esvo_py.io.recording import open_in_memory, open_recording
+from esvo_py.settings import Settings
+from esvo_py.surface.stage import TimeSurfaces
 from esvo_py.sync.clock import HostClock
-from esvo_py.sync.queues import FOREVER, REASONS, Queue
+from esvo_py.sync.queues import FOREVER, REASONS, Queue, join
 
 CLEAN = files.random_events(12_000, start_us=0)
 
 
 def screened(records, cuts=()):
     """Takes whatever is complete after each batch, as a recording does."""
-    queue, parts = Queue(iter(np.split(records.copy(), sorted(cuts))), records.dtype, SIZE), []
-    while not queue.ended:
-        queue.pull()
-        parts.append(queue.take(min(queue.complete_us, FOREVER)))
+    queue, parts = Queue(records.dtype, SIZE, lambda first_us, _: queue.newest_us + 1 - first_us), []
+    for batch in np.split(records.copy(), sorted(cuts)):
+        queue.add(batch)
+        parts.append(queue.take(queue.complete_us))
+    queue.end()
+    parts.append(queue.take(FOREVER))
     return join(parts), {reason: count for reason, count in zip(REASONS, queue.dropped.tolist()) if count}
 
 
@@ -61,6 +67,79 @@ def test_a_real_pause_is_kept():
     assert np.array_equal(screened(events, range(0, 24_000, 100))[0], events)
 
 
+@pytest.mark.parametrize("count", [1, 300, 20_000])
+@pytest.mark.parametrize("at", [6000, 12_000])
+def test_a_packet_stamped_500_s_late_does_not_stretch_the_recording(count, at):
+    late = files.random_events(count, 0.03, 500_000_000)
+    recording = open_in_memory(join([CLEAN[:at], late, CLEAN[at:]]), CLEAN)
+    chunks = list(recording.chunks())
+    assert chunks[-1].until_us == CLEAN["t"][-1] + 1
+    assert np.array_equal(files.gather(chunks)[0], CLEAN)
+    assert [finding.message.split()[0] for finding in recording.findings] == [str(count)]
+
+
+def test_no_chunks_are_made_of_a_pause_of_minutes():
+    events = join([CLEAN, files.shifted(CLEAN, 500_000_000)])
+    recording = open_in_memory(events, events)
+    chunks = list(recording.chunks())
+    assert len(chunks) < 45
+    assert np.array_equal(files.gather(chunks)[1], events)
+    assert "silent for 499.0 s" in recording.findings[0].message
+
+
+def write_pair(kind, folder, left, right, imu, true_us):
+    """`true_us` are the times by a clock that does not jump, for each of the three."""
+    if kind == "text":
+        for side, events in zip(files.SIDES, (left, right)):
+            np.savetxt(
+                folder / f"{side}.txt", np.column_stack([events[name] for name in "txyp"]), "%d", header="t_us x y p"
+            )
+        np.savetxt(folder / "imu.txt", np.column_stack([imu["t"] / 1e6, imu["gyro"], imu["accel"]]))
+        return folder
+    rows = [(t, "/imu", "sensor_msgs/msg/Imu", files.imu_message(sample)) for t, sample in zip(true_us[2], imu)]
+    for side, events, times in zip(files.SIDES, (left, right), true_us):
+        ends_us = EPOCH_US + 10_000 * np.arange(1, 401)
+        for seq, (end_us, part) in enumerate(zip(ends_us, np.split(events, times.searchsorted(ends_us)))):
+            base_us = int(part["t"][0])
+            raw = files.packet_message("mono", files.mono_words(part, base_us), seq, end_us, base_us)
+            rows.append((end_us, f"/{side}/events", files.PACKET_TYPE, raw))
+    return files.write_messages(folder / "a", rows, kind)
+
+
+@pytest.mark.parametrize("kind", ["text", "MCAP", "SQLITE3"])
+@pytest.mark.parametrize("jump_us", [-2_000_000, 700_000_000, -EPOCH_US])
+def test_every_stretch_of_a_clock_is_used(tmp_path, kind, jump_us):
+    """The sensors share a clock, so they must still be exactly in step afterwards."""
+    sound = [*(files.random_events(16_000, 4, seed=seed) for seed in (1, 2)), files.steady_imu(4)]
+    spoilt = [join([r[r["t"] < EPOCH_US + 2e6], files.shifted(r[r["t"] >= EPOCH_US + 2e6], jump_us)]) for r in sound]
+    path = write_pair(kind, tmp_path, *spoilt, [records["t"] for records in sound])
+    *found, findings = read_all(path)
+    assert list(findings) == ["clock_restart"]
+    assert np.array_equal(found[0][["x", "y", "p"]], sound[0][["x", "y", "p"]])
+    errors_us = [np.unique(records["t"] - true["t"]).tolist() for records, true in zip(found, sound)]
+    assert errors_us[0] == errors_us[1] == errors_us[2]
+    assert errors_us[0][0] == 0 < errors_us[0][1] <= 10_000
+
+    assert np.array_equal(read_all(path, start_s=3)[1], found[1][found[1]["t"] >= EPOCH_US + 3e6])
+    assert main(["convert", str(path), str(tmp_path / "out" / "a.h5")]) == 0
+    assert all(map(np.array_equal, read_all(tmp_path / "out" / "a.h5")[:3], found))
+
+
+@pytest.mark.parametrize("shift_s", [0.013, -0.013])
+def test_the_imu_reaches_the_same_slices_whatever_the_chunks(shift_s):
+    rig, slices = replace(files.plain_rig(), imu_shift_s=shift_s), []
+    for step_us in (1000, 50_000):
+        recording, surfaces = open_in_memory(CLEAN, CLEAN, files.steady_imu(1, 0)), TimeSurfaces(rig, Settings())
+        recording.calibrate(rig)
+        slices.append([])
+        for chunk in recording.chunks(step_us=step_us):
+            surfaces.add(0, chunk.left)
+            surfaces.add_imu(chunk.imu)
+            slices[-1] += [piece.imu["t"].tolist() for piece, _ in surfaces.advance(chunk.until_us)]
+    assert slices[0] == slices[1]
+    assert slices[0][50] == ([502_000, 507_000] if shift_s > 0 else [503_000, 508_000])
+
+
 def test_bad_imu_samples_are_dropped():
     samples = files.steady_imu(1)
     spoilt = samples.copy()
@@ -86,9 +165,9 @@ def test_a_recording_names_what_it_leaves_out(tmp_path):
 def test_an_impossible_event_rate_is_refused():
     batch = files.shifted(CLEAN.repeat(20), 0)
     batch["t"] = 5
-    queue = Queue(batch.copy() for _ in range(1000))
+    queue = Queue(EVENT, None, max)
     with pytest.raises(RecordingError, match="200 million events a second"):
-        [queue.pull() for _ in range(60)]
+        [queue.add(batch.copy()) for _ in range(60)]
 
 
 @pytest.mark.parametrize("span", [{"start_s": -1}, {"start_s": float("nan")}, {"duration_s": 0}, {"start_s": 5}])
@@ -121,8 +200,7 @@ def test_the_host_clock_follows_100_ppm_for_an_hour():
     for sensor_us in range(0, 3_600_000_000, 100_000):
         host_us = EPOCH_US + round(sensor_us * 1.0001)
         clock.observe(host_us + round(rng.exponential(3000)), sensor_us)
-        errors.append(host_us - clock.shift_us(host_us) - sensor_us)
+        errors.append(host_us - clock.offset_us - sensor_us)
     assert np.abs(errors[50:]).max() < 1000
-    assert clock.shift_us(sensor_us) == 0
     clock.observe(host_us, sensor_us + 10**9)  # one stray event
-    assert abs(host_us - clock.shift_us(host_us) - sensor_us) < 1000
+    assert abs(host_us - clock.offset_us - sensor_us) < 1000

@@ -16,12 +16,13 @@ import numpy as np
 
 from esvo_py.data import EVENT, IMU, Array
 from esvo_py.errors import RecordingError
-from esvo_py.io.readers.bag_files import DAMAGE, decompress
+from esvo_py.io.readers.bag_files import Damaged, decompress
 from esvo_py.io.readers.columns import block_stream, to_imu
 from esvo_py.io.source import Source
 
 MAGIC = b"#!AER-DAT4.0\r\n"
 COMPRESSIONS = {0: "none", 1: "lz4", 2: "lz4", 3: "zstd", 4: "zstd"}
+DAMAGE = Damaged, struct.error, ValueError, OverflowError  # what following a FlatBuffer's bad offsets raises
 MAX_HEADER_BYTES = 1 << 20
 STANDARD_GRAVITY = 9.80665
 

@@ -100,7 +100,7 @@ def as_imu(samples: Any) -> Array:
         raise RecordingError(f"the IMU array has the shape {samples.shape}; expected rows of `t gx gy gz ax ay az`")
     if not gyro.shape == accel.shape == (len(t), 3):
         raise RecordingError("the IMU array's gyro and accel must hold three numbers a sample")
-    return to_imu(to_us(t, unit_by_size(t)), gyro, accel)
+    return to_imu(to_us(t, 1 if samples.dtype == IMU else unit_by_size(t)), gyro, accel)
 
 
 def _event_columns(events: Any, name: str) -> tuple[list[str], list[Array]]:
@@ -133,6 +133,8 @@ def _split(arrays: dict[str, Array]) -> tuple[list[str], list[Array]]:
     if len(arrays) != 1:
         return list(arrays), list(arrays.values())
     (array,) = arrays.values()
+    if array.dtype == EVENT:  # whose unit is known
+        return ["t_us", "x", "y", "p"], [array[name] for name in "txyp"]
     if array.dtype.names:
         return list(array.dtype.names), [array[name] for name in array.dtype.names]
     return [], list(array.T) if array.ndim == 2 and array.shape[1] <= 16 else []

@@ -2,10 +2,11 @@
 
 import re
 import shutil
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import lru_cache, partial
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,21 +17,19 @@ from esvo_py.data import IMU, Array
 from esvo_py.errors import RecordingError
 from esvo_py.io.calibration import rig_from_camera_infos
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, EventDecoder, decode_imu
-from esvo_py.io.readers import bag_files
-from esvo_py.io.readers.bag_files import CHANNEL, DAMAGE, START, BagFile, Block, zstd
+from esvo_py.io.readers.bag_files import START, TIME_US, BagFile, Damaged, decompress, pack_messages, zstd
+from esvo_py.io.readers.ros1 import Ros1File
 from esvo_py.io.source import Source, Stream
 from esvo_py.rig import Rig
-from esvo_py.sync.clock import HostClock
+from esvo_py.sync.clock import SEPARATE_US
+from esvo_py.sync.synchroniser import Batch
 
-FILE_KINDS = {
-    ".bag": bag_files.Ros1File,
-    ".active": bag_files.Ros1File,
-    ".mcap": bag_files.McapFile,
-    ".db3": bag_files.SqliteFile,
-}
+FILE_KINDS = ".bag", ".active", ".mcap", ".db3"
 SUFFIXES = (*FILE_KINDS, ".zstd")
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 SEEK_MARGIN_US = 1_000_000  # a recorder receives events later than they are stamped
+BATCH_US = 100_000  # each batch tells the synchroniser one arrival time, so that it can follow the computer's clock
+STEADY_PROBES = 4  # places at which a camera's clock is compared with the recorder's before seeking
 FIRST_PACKETS = 15  # tell a camera's clock, even if a few are stale
 CAMERA_POSES = re.compile(r"left|ground_?truth|^/pose$")  # other poses are a marker's, at an unknown place on the rig
 
@@ -50,24 +49,24 @@ def _open_file(path: Path, stack: ExitStack) -> BagFile:
             raise RecordingError(f"{packed} is cut short or damaged ({error}); unpack what is left with zstd") from None
     if path.suffix.lower() not in FILE_KINDS:
         raise RecordingError(f"{path} is not a bag; expected .bag, .mcap or .db3, or one of them as .zstd")
-    return FILE_KINDS[path.suffix.lower()](path, stack)
+    if path.suffix.lower() in (".bag", ".active"):
+        return Ros1File(path, stack)
+    from esvo_py.io.readers.ros2 import McapFile, SqliteFile  # their libraries load slowly
+
+    return (McapFile if path.suffix.lower() == ".mcap" else SqliteFile)(path, stack)
 
 
 class Bag:
-    """Each topic is read on its own, so that a silent or late one makes no other pile up. They share recent blocks."""
+    """Each topic is read on its own, so that a silent or late one makes no other pile up."""
 
     def __init__(self, files: list[BagFile]) -> None:
-        self._files = sorted(files, key=lambda file: [block.first_us for block in file.blocks[:1]])
+        self._files = sorted(files, key=lambda file: file.span(list(file.topics)) or (0, 0))
         self._ros1 = files[0].ros1
         self._types = {name: kind for file in files for name, kind in file.topics.values()}
-        self._load = lru_cache(maxsize=8)(self._load_block)
-        self._clock = HostClock()  # of the left camera
-        self._source = Source([], truth=self._truth)
+        self._source = Source([], truth=self._truth, rig_name="the bag's CameraInfo")
         if any(file.ros1 != self._ros1 for file in files):
             raise RecordingError(f"{files[0].path.parent} holds both ROS 1 and ROS 2 bags; name one of them")
-        for file in files:
-            if file.cut:
-                self._source.report_cut(file.path)
+        self._report_damage()
 
     def source(self) -> Source:
         """Left sorts before right, as cam0 does before cam1 and master before slave."""
@@ -81,23 +80,39 @@ class Bag:
             if len(sided) != 2:
                 raise RecordingError(f"the bag has events on {', '.join(topics)}; keep two with `rosbags-convert`")
             topics = sided
-        cameras = [self._camera(topic, is_left=topic == topics[0]) for topic in topics]
+        cameras = [self._camera(topic) for topic in topics]
         imus = [name for name in self._of_type("sensor_msgs/msg/Imu") if "right" not in name.lower()]
         left = "".join(topics[:1]).split("/")
         imu = max(imus, key=lambda name: sum(a == b for a, b in zip(name.split("/"), left)), default=None)
         self._source.cameras, self._source.rig = cameras, partial(self._rig, topics)
-        self._source.imu = Stream(imu, partial(self._imu, imu)) if imu else None
+        if imu:  # a converter that writes one topic after another leaves no useful times of arrival
+            spans = [self._span(topic) for topic in (imu, *topics[:1])]
+            together = max(first for first, _ in spans) <= min(last for _, last in spans)
+            self._source.imu = Stream(imu, partial(self._imu, imu, together))
         return self._source
 
     def _of_type(self, kind: str) -> list[str]:
         return sorted(name for name in self._types if self._types[name] == kind)
 
-    def _camera(self, topic: str, is_left: bool) -> Stream:
-        blocks = self._blocks(topic)
-        for (file, block, _), (later_file, later, _) in pairwise(blocks):
-            if later_file is not file and abs(later.first_us - block.last_us) > 10 * SEEK_MARGIN_US:
-                raise RecordingError(f"{file.path} and {later_file.path} are separate recordings; name one of them")
-        stream = Stream(topic, partial(self._events, topic, is_left))
+    def _report_damage(self) -> None:
+        for file in self._files:
+            if file.cut:
+                self._source.report_cut(file.path)
+
+    def _parts(self, topic: str) -> list[tuple[BagFile, list[int], tuple[int, int]]]:
+        """The files that hold messages of a topic, each with their channels and their span."""
+        channels = ((file, [n for n, (name, _) in file.topics.items() if name == topic]) for file in self._files)
+        return [(file, numbers, span) for file, numbers in channels if numbers and (span := file.span(numbers))]
+
+    def _span(self, topic: str) -> tuple[int, int]:
+        parts = self._parts(topic)
+        return (parts[0][2][0], parts[-1][2][1]) if parts else (0, 0)
+
+    def _camera(self, topic: str) -> Stream:
+        for (file, _, (_, last_us)), (later, _, (first_us, _)) in pairwise(self._parts(topic)):
+            if abs(first_us - last_us) > 10 * SEEK_MARGIN_US:
+                raise RecordingError(f"{file.path} and {later.path} are separate recordings; name one of them")
+        stream = Stream(topic, partial(self._events, topic), is_steady=partial(self._is_steady, topic))
         decoder, stamps = EventDecoder(self._types[topic], self._ros1), []  # header stamp, last event's time
         for data, span in ((data, row[None, START:].copy()) for data, table in self._batches(topic) for row in table):
             if len(events := decoder.decode_many(data, span)):
@@ -105,70 +120,61 @@ class Bag:
             if len(stamps) == FIRST_PACKETS or (stamps and decoder.stamp_us > stamps[0][0] + SEEK_MARGIN_US):
                 break
         if stamps:
-            stream.size, stream.duration_us = decoder.size, blocks[-1][1].last_us - blocks[0][1].first_us
+            first_us, last_us = self._span(topic)
+            stream.size, stream.duration_us = decoder.size, max(last_us - first_us, 0)
             host_us, sensor_us = sorted(stamps, key=lambda pair: pair[0] - pair[1])[len(stamps) // 2]
             stream.host_offset_us = host_us - sensor_us if host_us else None
-            if is_left:
-                self._clock.observe(host_us, sensor_us)
         return stream
 
-    def _blocks(self, topic: str) -> list[tuple[BagFile, Block, list[int]]]:
-        found = []
-        for file in self._files:
-            channels = [channel for channel, (name, _) in file.topics.items() if name == topic]
-            found += [(file, block, channels) for block in file.blocks if any(c in block.channels for c in channels)]
-        return found
-
-    def _load_block(self, file: BagFile, position: int, length: int) -> tuple[Array, Array]:
-        try:
-            return file.read(Block(position, length, 0, 0, ()))
-        except DAMAGE:
-            self._source.report_cut(file.path)
-            return bag_files.pack_messages([])
+    def _is_steady(self, topic: str) -> bool:
+        """Whether, at a few places, the recorder was running and the camera's clock has kept pace with its clock."""
+        first_us, last_us = self._span(topic)
+        lags_us = []
+        for skip_us in np.linspace(0, max(last_us - first_us, 0), STEADY_PROBES).astype(int).tolist():
+            batch = next((batch for batch in self._events(topic, skip_us) if len(batch.records)), None)
+            if batch is None or batch.arrival_us is None or batch.arrival_us > first_us + skip_us + SEEK_MARGIN_US:
+                return False
+            lags_us.append(batch.arrival_us - int(batch.records["t"][-1]))
+        return max(lags_us) - min(lags_us) < SEEK_MARGIN_US / 2
 
     def _batches(self, topic: str, skip_us: int = 0) -> Iterator[tuple[Array, Array]]:
-        """Bytes, and the table of this topic's messages in them. The first are never skipped: EVT3 counts from them."""
-        from_us = None
-        for file, block, channels in self._blocks(topic):
-            if from_us is not None and skip_us and block.last_us < from_us:
-                continue
-            data, table = self._load(file, block.position, block.length)
-            mine = table[:, CHANNEL] == channels[0] if len(channels) == 1 else np.isin(table[:, CHANNEL], channels)
-            table = table[mine]
-            if not len(table):
-                continue
-            if from_us is None:
-                from_us = block.first_us + skip_us - SEEK_MARGIN_US
-            if not file.ros1 and data[table[0, START] :][:4].tobytes() == ZSTD_MAGIC:
-                try:
-                    rows = [(c, t, bag_files.decompress(data[a:b].tobytes(), "zstd")) for c, t, a, b in table.tolist()]
-                except DAMAGE:
-                    self._source.report_cut(file.path)
-                    continue
-                data, table = bag_files.pack_messages(rows)
-            yield data, table
+        """Bytes, and the table of this topic's messages in them."""
+        from_us = self._span(topic)[0] + skip_us - SEEK_MARGIN_US if skip_us > SEEK_MARGIN_US else None
+        for file, channels, _ in self._parts(topic):
+            for data, table in file.batches(channels, from_us):
+                if not file.ros1 and data[table[0, START] :][:4].tobytes() == ZSTD_MAGIC:
+                    try:
+                        rows = [(c, t, decompress(data[a:b].tobytes(), "zstd")) for c, t, a, b in table.tolist()]
+                    except Damaged:
+                        file.cut = True
+                        continue
+                    data, table = pack_messages(rows)
+                if file.cut:
+                    self._report_damage()
+                for part in np.split(table, np.flatnonzero(np.diff(table[:, TIME_US] // BATCH_US)) + 1):
+                    yield data, part
+        self._report_damage()
 
-    def _events(self, topic: str, is_left: bool, skip_us: int) -> Iterator[Array]:
-        decoder, skipped = EventDecoder(self._types[topic], self._ros1), 0
-        for index, (data, table) in enumerate(self._batches(topic, skip_us)):
+    def _events(self, topic: str, skip_us: int) -> Iterator[Batch]:
+        decoder = EventDecoder(self._types[topic], self._ros1)
+        if skip_us > SEEK_MARGIN_US:  # EVT3 counts the wraps of its clock from the first packets
+            for data, table in islice(self._batches(topic), 1):
+                decoder.decode_many(data, table[:, START:].copy())
+            decoder.skip()
+        for data, table in self._batches(topic, skip_us):
             events = decoder.decode_many(data, table[:, START:].copy())
-            if skip_us and index <= 1:
-                skipped = decoder.lost_packets
-            if lost := max(decoder.lost_packets - skipped, decoder.damaged_packets):
+            if lost := max(decoder.lost_packets, decoder.damaged_packets):
                 message = (
                     f"{lost} packets of {topic} are lost or damaged; lower the event rate or record to a faster disk"
                 )
                 self._source.report("lost_packets", topic, message)
-            if is_left and len(events):
-                self._clock.observe(decoder.stamp_us, int(events["t"][-1]))
-            yield events
+            yield Batch(events, decoder.host_stamp_us(events), int(table[-1, TIME_US]))
 
-    def _imu(self, topic: str, skip_us: int) -> Iterator[Array]:
+    def _imu(self, topic: str, with_arrivals: bool, skip_us: int) -> Iterator[Batch]:
         for data, table in self._batches(topic, skip_us):
             raws = (data[start:end].tobytes() for start, end in table[:, START:].tolist())
             samples = np.frombuffer(b"".join(decode_imu(raw, self._ros1).tobytes() for raw in raws), IMU).copy()
-            samples["t"] -= self._clock.shift_us(int(samples["t"][0]))
-            yield samples
+            yield Batch(samples, arrival_us=int(table[-1, TIME_US]) if with_arrivals else None)
 
     def _objects(self, topic: str) -> Iterator[Any]:
         from rosbags.serde import SerdeError
@@ -180,7 +186,7 @@ class Bag:
             for start, end in table[:, START:].tolist():
                 try:
                     yield parse(data[start:end].tobytes(), self._types[topic])
-                except (*DAMAGE, SerdeError, AssertionError):
+                except (SerdeError, struct.error, ValueError, AssertionError):
                     raise RecordingError(f"a message on {topic} is damaged; copy the bag again") from None
 
     def _rig(self, event_topics: list[str]) -> Rig | None:
@@ -195,6 +201,12 @@ class Bag:
         rows = []
         for message in self._objects(min(topics, key=lambda name: "odom" in name)):
             stamp, p, q = message.header.stamp, message.pose.position, message.pose.orientation
-            shift_us = self._clock.shift_us(stamp.sec * 1_000_000)
-            rows.append((stamp.sec - shift_us / 1e6 + stamp.nanosec / 1e9, p.x, p.y, p.z, q.x, q.y, q.z, q.w))
-        return np.array(rows) if rows else None
+            rows.append((stamp.sec + stamp.nanosec / 1e9, p.x, p.y, p.z, q.x, q.y, q.z, q.w))
+        if not rows:
+            return None
+        poses, cameras = np.array(rows), self._source.cameras
+        if cameras and abs(host_us := cameras[0].host_offset_us or 0) > SEPARATE_US:
+            first = next(batch for batch in cameras[0].read(0) if len(batch.records)).records["t"][0] / 1e6
+            if abs(poses[0, 0] - host_us / 1e6 - first) < abs(poses[0, 0] - first):  # stamped by the computer
+                poses[:, 0] -= host_us / 1e6
+        return poses

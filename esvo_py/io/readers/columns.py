@@ -13,8 +13,11 @@ from esvo_py.data import EVENT, IMU, Array
 from esvo_py.errors import RecordingError
 from esvo_py.io.encodings import NOWHERE
 from esvo_py.io.source import Source, Stream
+from esvo_py.sync.queues import DISORDER_US, MAX_GAP_US
+from esvo_py.sync.synchroniser import Batch
 
 BLOCK_ROWS = 1 << 17
+PROBED_BLOCKS = 12  # twice so many are read to see whether a file's times rise, which takes a tenth of a second
 US_PER = {
     "s": 1e6,
     "sec": 1e6,
@@ -130,15 +133,22 @@ def block_stream(name: str, blocks: int, load: Callable[[int], Array], size: tup
     first, last = (next(filter(len, (load(index)["t"] for index in end)), np.empty(0)) for end in ends)
     first_us = int(first[:4096].min()) if len(first) else None
 
-    def read(skip_us: int) -> Iterator[Array]:
+    def read(skip_us: int) -> Iterator[Batch]:
         def is_needed(index: int) -> bool:
             times = load(index)["t"]
             return first_us is None or not len(times) or times.max() >= first_us + skip_us
 
-        return map(load, range(bisect_left(range(blocks), True, key=is_needed) if skip_us else 0, blocks))
+        start = bisect_left(range(blocks), True, key=is_needed) if skip_us else 0
+        return (Batch(load(index)) for index in range(start, blocks))
+
+    def is_steady() -> bool:
+        """Judged by the first blocks, since drivers restart their clocks soon after they start, and by a sample."""
+        spread = (np.geomspace(1, blocks, PROBED_BLOCKS) - 1, np.linspace(0, blocks - 1, PROBED_BLOCKS))
+        steps = np.diff(np.concatenate([load(int(index))["t"][::64] for index in np.unique(np.rint(spread))]))
+        return bool(((steps > -DISORDER_US) & (steps < MAX_GAP_US)).all())
 
     duration_us = int(np.median(last[-9:])) - first_us if first_us is not None and len(last) else 0
-    return Stream(name, read, max(duration_us, 0), size)
+    return Stream(name, read, max(duration_us, 0), size, is_steady=is_steady if blocks else lambda: True)
 
 
 def add_cameras(

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +23,7 @@ VECTOR_LARGE_SCALE = re.compile(r"corridors|units|school")
 
 def add_companions(source: Source, path: Path, root: Path) -> None:
     """`path` is the left camera's file, and `root` the folder of its sequence."""
-    own_rig, own_truth, sequence = source.rig, source.truth, path.name
+    own_truth, sequence = source.truth, path.name
     imu_file, imu_us_per_unit, truth = root / "imu.txt", 1e6, partial(_plain_truth, root / "groundtruth.txt")
     files, unfit = partial(_calibration_files, path, root), None
     if "-events_left" in path.name:
@@ -40,25 +39,11 @@ def add_companions(source: Source, path: Path, root: Path) -> None:
         imu_file = root / f"{sequence}.synced.imu.txt"
         truth = partial(_vector_truth, root / f"{sequence}.synced.gt.txt", scale, files, source)
 
-    def rig() -> Rig | None:
-        """The recording's own, unless the one beside it is the same with the IMU's mounting."""
+    def rig_beside() -> tuple[Rig, Path] | None:
         size = source.cameras[0].size if source.cameras else None
-        candidates = [file for file in files() if not unfit or unfit not in file.name]
-        try:
-            own = own_rig()
-        except CalibrationError:  # drivers publish a placeholder when they are not calibrated
-            if beside := calibration.find_rig(candidates, size):
-                return beside
-            raise
-        if own is None:
-            return calibration.find_rig(candidates, size)
-        with suppress(CalibrationError):
-            beside = calibration.find_rig(candidates, size)
-            if beside and own.T_left_imu is None and calibration.same_cameras(own, beside):
-                return beside
-        return own
+        return calibration.find_rig([file for file in files() if not unfit or unfit not in file.name], size)
 
-    source.rig, source.truth = rig, lambda: rows if (rows := own_truth()) is not None else truth()
+    source.rig_beside, source.truth = rig_beside, lambda: rows if (rows := own_truth()) is not None else truth()
     if not source.imu and imu_file.exists():
         source.imu = imu_stream(imu_file, imu_us_per_unit, source)
 
@@ -87,7 +72,7 @@ def _plain_truth(path: Path) -> Array | None:
 def _tum_vie_truth(folder: Path, source: Source) -> Array | None:
     """The file has the IMU's pose, in microseconds."""
     path = folder / "mocap_data.txt"
-    if not path.exists() or (rig := source.rig()) is None or rig.T_left_imu is None:
+    if not path.exists() or (found := source.rig_beside()) is None or (rig := found[0]).T_left_imu is None:
         return None
     return _moved(path, 1e-6, inverse(rig.T_left_imu), source)
 

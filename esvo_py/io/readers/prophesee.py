@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from esvo_py.data import EVENT, Array
+from esvo_py.data import EVENT
 from esvo_py.errors import RecordingError
 from esvo_py.io import encodings
 from esvo_py.io.readers.text import open_text
 from esvo_py.io.source import Source, Stream
+from esvo_py.sync.synchroniser import Batch
 
 BLOCK_BYTES = 1 << 19
 HEADER = re.compile(rb"(?:% (?!end\n)[^\0\n]*\n)*(?:% end\n)?")
@@ -34,15 +35,15 @@ def open_prophesee(path: Path, stack: ExitStack) -> Source:
     else:
         raise RecordingError(f"the header of {path} names neither EVT 2.0 nor EVT 3.0; record in one of them")
 
-    def read(skip_us: int) -> Iterator[Array]:
+    def read(skip_us: int) -> Iterator[Batch]:
         state, packet = encodings.new_state(), np.zeros(1, encodings.PACKET)
         with path.open("rb") as file:
             file.seek(start)
             while data := file.read(BLOCK_BYTES):
                 packet["end"] = len(data)
-                yield encodings.decode(encoding, np.frombuffer(data, np.uint8), packet, state)
+                yield Batch(encodings.decode(encoding, np.frombuffer(data, np.uint8), packet, state))
 
-    length, times = path.stat().st_size - start, next(read(0), np.empty(0, EVENT))["t"]
+    length, times = path.stat().st_size - start, next(read(0), Batch(np.empty(0, EVENT))).records["t"]
     duration_us = int(times[-1] - times[0]) * max(length, BLOCK_BYTES) // BLOCK_BYTES if len(times) else 0
     source = Source([Stream(path.name, read, max(duration_us, 0), _size(header))])
     if length % encodings.ENCODINGS[encoding][1]:
