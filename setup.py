@@ -37,6 +37,7 @@ setup(
         "h5py",
         "hdf5plugin",
         "lz4",
+        "mcap>=1.2",
         "numba>=0.59",
         "numpy>=1.26",
         "opencv-python-headless>=4.6",

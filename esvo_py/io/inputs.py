@@ -27,7 +27,7 @@ def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) 
 
 def rig_source(recording: Recording, calibration: Path | None) -> str:
     """Which calibration `rig_for` chose, for the summary."""
-    return str(calibration or "in or beside the recording")
+    return str(calibration or recording.rig_source)
 
 
 def poses_for(recording: Recording, poses: str) -> GivenPoses | Literal["static"] | None:

@@ -86,8 +86,9 @@ class Recording:
 
     def rig(self) -> Rig | None:
         """The calibration in or beside the recording. `rig_source` then says which it is."""
-        candidates, errors = [], []
-        for find in (self._source.rig_beside, lambda: (rig := self._source.rig()) and (rig, self._source.rig_name)):
+        candidates: list[tuple[Rig, object]] = []
+        errors = []
+        for find in (self._source.rig_beside, self._own_rig):
             try:
                 candidates += filter(None, [find()])
             except CalibrationError as error:  # drivers publish a placeholder when they are not calibrated
@@ -157,6 +158,9 @@ class Recording:
         late_us, (starts, ends) = self._firsts[RIGHT] - self._firsts[LEFT], zip(*self._spans())
         least_us = SEPARATE_US if all(camera.duration_us for camera in cameras) else APART_US
         return whole_wraps_us(late_us) or (late_us if max(starts) > min(ends) and abs(late_us) > least_us else 0)
+
+    def _own_rig(self) -> tuple[Rig, object] | None:
+        return (rig, self._source.rig_name) if (rig := self._source.rig()) else None
 
     def _agreement(self, rig: Rig) -> float:
         """How well the cameras match at the start under a calibration; -1 if it is not for these sensors."""

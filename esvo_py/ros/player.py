@@ -56,7 +56,7 @@ class Player(EsvoNode):
         self.running = False
 
     def status(self) -> tuple[str, dict[str, Any], list[Finding]]:
-        findings = [] if self.running and self._recording.judging else self._recording.findings
+        findings = self._recording.findings
         if self._late_s:
             message = f"the player fell {self._late_s:.1f} s behind; lower the rate, or run offline with `esvo run`"
             findings = [*findings, Finding("slow_player", message)]

@@ -176,13 +176,13 @@ class TimeSurfaceNode(EsvoNode):
 
     def _take_imu(self, intake: Intake) -> None:
         try:
-            parts: list[Array] = [unpack(raw) for raw, _ in take(self._player_imu)]
-            parts += [decode_imu(raw) for raw, _ in take(self._imu)] if self._imu else []
+            parts: list[tuple[Array, int]] = [(unpack(raw), arrival_ns) for raw, arrival_ns in take(self._player_imu)]
+            parts += [(decode_imu(raw), arrival_ns) for raw, arrival_ns in take(self._imu)] if self._imu else []
         except EsvoError as error:
             self.complain("input", str(error))
             return
         if parts:
-            intake.add_imu(np.frombuffer(bytearray().join(part.tobytes() for part in parts), IMU))
+            intake.add_imu(np.frombuffer(bytearray().join(part.tobytes() for part, _ in parts), IMU), parts[-1][1])
 
     def _publish(self, frame: Parcel) -> None:
         self._send_frame(frame)

@@ -100,10 +100,11 @@ def test_camera_info_gives_the_pair_without_an_imu(tmp_path, name, offset):
         assert recording.rig().T_left_imu is None
 
 
-def test_a_file_beside_a_bag_adds_the_imu_but_does_not_replace_its_cameras(tmp_path):
+def test_a_file_beside_a_bag_adds_the_imu_and_one_that_differs_is_named(tmp_path):
     with open_recording(files.write_bag(tmp_path / "a.bag", EVENTS, EVENTS, rig=RIG)) as recording:
         write_kalibr(PLAIN, tmp_path / "camchain.yaml")
-        assert_same_pair(recording.rig())
+        assert_same_pair(recording.rig(), files.plain_rig())
+        assert "camchain.yaml and the bag's CameraInfo differ" in recording.findings[0].message
         write_kalibr(RIG, tmp_path / "camchain.yaml")
         assert np.allclose(recording.rig().T_left_imu, RIG.T_left_imu)
 

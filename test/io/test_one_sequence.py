@@ -1,8 +1,10 @@
 """One simulated sequence in every stereo format, through `esvo convert` and `esvo info`, and with its clocks apart."""
 
 import json
+import re
 import resource
 import signal
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -154,6 +156,19 @@ def save_pair(folder, left, right):
     np.save(folder / "left.npy", left)
     np.save(folder / "right.npy", right)
     return folder
+
+
+@pytest.mark.parametrize("stale", ["CameraInfo", "camchain.yaml"])
+def test_of_two_rigs_the_one_that_fits_is_used_and_the_conflict_named(tmp_path, sequence, stale):
+    K = sequence.rig.right.K + 4 * np.outer((0, 1, 0), (0, 0, 1))
+    rigs = sequence.rig, replace(sequence.rig, right=replace(sequence.rig.right, K=K))
+    files.write_bag(tmp_path / "a.bag", sequence.left, sequence.right, rig=rigs[stale == "CameraInfo"])
+    write_kalibr(rigs[stale != "CameraInfo"], tmp_path / "camchain.yaml")
+    with open_recording(tmp_path / "a.bag") as recording:
+        assert np.allclose(recording.rig().right.K, sequence.rig.right.K)
+        assert stale not in recording.rig_source
+        (finding,) = recording.findings
+    assert re.search(f"{recording.rig_source} and .*{stale} differ", finding.message)
 
 
 def info(capsys, *arguments):
