@@ -14,7 +14,7 @@ MESSAGE_GENERATORS = [
     "rosidl-core-generators==0.3.1",
     "rosidl-default-generators==1.7.1",
 ]
-NODES = ["time_surface", "tracking", "mapping", "player", "all"]
+NODES = ["time_surface", "tracking", "mapping", "slam", "player", "all"]
 HAS_WHEELS = "sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.14'"
 
 setup(
