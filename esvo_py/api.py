@@ -18,9 +18,9 @@ from esvo_py.evaluation.trajectory import usable
 from esvo_py.io.calibration import from_kalibr, load_rig, naming
 from esvo_py.io.inputs import poses_for
 from esvo_py.io.recording import Recording, open_in_memory
-from esvo_py.io.results import TUM_ROW
+from esvo_py.io.results import TUM_ROW, check_result
 from esvo_py.io.results_folder import OutputFolder
-from esvo_py.io.results_writer import ResultsWriter, check_result
+from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import map_for
 from esvo_py.offline import CHUNK_US, process
 from esvo_py.pipeline import Pipeline

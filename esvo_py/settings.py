@@ -8,6 +8,7 @@ from typing import Any
 from esvo_py.errors import SettingsError
 
 MAPPERS = ("block", "rays", "dense", "cooperative")
+LIVE_POSES = "odometry", "tf"  # the values of `poses` that name a robot's topics
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:

@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _bench_run(words: list[str]) -> None:
-    _measure("run", *words, "--duration=1")  # fills the cache of kernels
-    start, whole = _measure("run", *words, "--duration=0.05"), _measure("run", *words)
+    _measure("run", *words, "--duration=1", needs_pose=False)  # fills the cache of kernels
+    start, whole = _measure("run", *words, "--duration=0.05", needs_pose=False), _measure("run", *words)
     seconds = whole.summary["duration_s"]
-    part = _measure("run", *words, f"--duration={seconds / 10}")
+    part = _measure("run", *words, f"--duration={seconds / 10}", needs_pose=False)
     print(f"esvo run, {seconds:.1f} s of events")
     _row("start-up", f"{start.wall_s:.1f} s")
     _row("real-time factor", f"{seconds / whole.summary['wall_s']:.1f}")
@@ -99,19 +99,19 @@ def _bench_kernels(args: argparse.Namespace) -> None:
     _row("block matching", f"{1e3 * ours:.2f} ms a pair; OpenCV's SGM {1e3 * sgm:.1f} ms ({ours / sgm:.0%})")
 
 
-def _measure(*words: str) -> Usage:
+def _measure(*words: str, needs_pose: bool = True) -> Usage:
     with TemporaryDirectory(prefix="esvo-") as output:
-        cost = _esvo(*words, f"--output={output}")
+        cost = _esvo(*words, f"--output={output}", excused_by=None if needs_pose else Path(output, SUMMARY))
         return Usage(*cost, json.loads(Path(output, SUMMARY).read_text()))
 
 
-def _esvo(*words: str) -> tuple[float, float, float]:
-    """Wall seconds, processor seconds and peak megabytes."""
+def _esvo(*words: str, excused_by: Path | None = None) -> tuple[float, float, float]:
+    """Wall seconds, processor seconds and peak megabytes. A failure does not count if it has left `excused_by`."""
     began, command = time.perf_counter(), [sys.executable, "-m", "esvo_py", *words]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
         said = child.stdout.read() if child.stdout else ""
         _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    if status and not (excused_by and excused_by.exists()):
         raise EsvoError(f"`esvo {words[0]}` failed: {said.strip().splitlines()[-1:]}")
     return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 

@@ -1,7 +1,6 @@
 """`esvo demo`: the ROS graph on a simulated recording, scored against the truth."""
 
 import argparse
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +11,7 @@ from esvo_py.evaluation.picture import write_picture
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import score_trajectory
 from esvo_py.io import results
+from esvo_py.io.results_folder import new_folder
 from esvo_py.simulation.folder import CALIBRATION, POSES, bag_path, write_simulation
 from esvo_py.simulation.sequences import SEQUENCES
 from esvo_py.simulation.simulation import Simulation
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Renders, runs and scores."""
-    output = args.output or new_folder()
+    output = args.output or new_folder("esvo-demo")
     if results.results_in(output):
         raise ResultsError(f"{output} already holds results; choose another folder, or leave out --output")
     with TemporaryDirectory(prefix="esvo-") as scratch:
@@ -37,12 +37,6 @@ def run(args: argparse.Namespace) -> None:
             print("rclpy is not installed here, so the demo runs offline, without ROS.")
         (launch if launch.has_ros() else offline).run(parser.parse_args(words))
         score(output, Path(scratch))
-
-
-def new_folder() -> Path:
-    """The first of esvo-demo, esvo-demo-2, ... that does not exist."""
-    names = (Path("esvo-demo" if number == 1 else f"esvo-demo-{number}") for number in count(1))
-    return next(name for name in names if not name.exists())
 
 
 def render(folder: Path) -> tuple[Path, Path]:

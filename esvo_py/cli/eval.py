@@ -9,6 +9,7 @@ from pathlib import Path
 from esvo_py.errors import ResultsError
 from esvo_py.evaluation.depth import MAX_DEPTH_M, open_depth, score_depth
 from esvo_py.evaluation.outcome import trajectory_file
+from esvo_py.evaluation.picture import write_picture
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import ALIGNMENTS, score_trajectory
 from esvo_py.evaluation.truth import depth_pairs, true_poses
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calibration", type=Path, metavar="FILE", help="MVSEC's or DSEC's own, if it is not beside the truth")
     add("--max-depth", type=float, default=MAX_DEPTH_M, metavar="M", help="leave out what is further (default: 50)")
     add("--report", type=Path, metavar="FILE", help="default: DIR/report.html, and none for a TUM file")
+    add("--picture", type=Path, metavar="PNG", help="also draw the path and the map in one image")
     add("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -54,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
         for name, score in scores.items():
             print(f"{name.capitalize()} against {args.truth}")
             print(*(f"  {label:22}{text}" for label, text in score.describe().items()), sep="\n")
+    if args.picture:
+        write_picture(args.results, truth, args.picture)
     if args.report or args.results.is_dir():
         report = args.report or args.results / REPORT
         write_report(args.results, truth, args.align, depth.describe() if depth else None, report)

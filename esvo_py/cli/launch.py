@@ -7,11 +7,12 @@ from importlib.util import find_spec
 
 from esvo_py.cli.options import add_recording_arguments, conclude, output_folder, parameters_from
 from esvo_py.errors import EsvoError, SettingsError
-from esvo_py.io.inputs import LIVE_POSES, poses_for, rig_for
+from esvo_py.io.inputs import poses_for, rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import map_for
 from esvo_py.ros.graph import private_environment, run_graph, stop_requests
+from esvo_py.settings import LIVE_POSES
 
 MAX_DOMAIN = 232
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from esvo_py.errors import SettingsError
+from esvo_py.io.results import check_result
 from esvo_py.io.results_folder import OutputFolder
-from esvo_py.io.results_writer import check_result
 from esvo_py.ros.parameters import Parameters, parse_value, read_parameters
 from esvo_py.settings import MAPPERS
 

@@ -13,6 +13,7 @@ from esvo_py.data import Array
 from esvo_py.errors import ResultsError
 
 MAX_DEPTH_M = 50.0
+MAX_IMAGES, MAX_IMAGE_SIDE_PX = 10_000_000, 4096  # over five days at 20 Hz; more than any rectified sensor
 LOG_ERRORS, BINS = (-6, 4), 100_000  # the median comes from a histogram, good to 0.02 %, so that memory stays flat
 
 
@@ -32,6 +33,15 @@ class DepthFile:
         return (np.column_stack([u, v]) - self.K[:2, 2]) / self.K.diagonal()[:2], image[v, u].astype(float)
 
 
+def check_stack(path: Path, images: h5py.Dataset, times: h5py.Dataset) -> None:
+    """Refuses sizes that no run has. A small HDF5 file can claim any shape, and reading it would fill the memory."""
+    if max(images.shape[1:], default=0) > MAX_IMAGE_SIDE_PX or times.size > MAX_IMAGES:
+        limits = f"{MAX_IMAGES:,} images of {MAX_IMAGE_SIDE_PX} px a side"
+        raise ResultsError(
+            f"{path} claims {times.size:,} times and depth of shape {images.shape}; the limit is {limits}"
+        )
+
+
 @contextmanager
 def open_depth(path: Path) -> Iterator[DepthFile]:
     """Opens a depth.h5 of this or another system."""
@@ -41,6 +51,7 @@ def open_depth(path: Path) -> Iterator[DepthFile]:
         shapes = [getattr(file.get(name), "shape", ()) for name in ("t", "depth", "K", "R_rect")]
         if len(shapes[1]) != 3 or shapes[0] != shapes[1][:1] or shapes[2:] != [(3, 3), (3, 3)]:
             raise ResultsError(f"{path} must hold t (N), depth (N x H x W), K (3x3) and R_rect (3x3); found {shapes}")
+        check_stack(path, file["depth"], file["t"])
         yield DepthFile(file["t"][:], file["depth"], file["K"][:], file["R_rect"][:])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from esvo_py.data import FRAME_US, Array
 from esvo_py.errors import CalibrationError, ResultsError
-from esvo_py.evaluation.depth import DepthFile, DepthPairs
+from esvo_py.evaluation.depth import DepthFile, DepthPairs, check_stack
 from esvo_py.evaluation.outcome import thinned
 from esvo_py.evaluation.trajectory import covered, poses_at, usable
 from esvo_py.io.calibration import SUFFIXES, load_rig, naming, numbers
@@ -66,8 +66,8 @@ def _simulated(depth: DepthFile, folder: Path) -> Iterator[DepthPairs]:
     rows, rng = read_poses(folder / simulated.POSES), np.random.default_rng(0)
     try:
         focal_times_baseline = json.loads((folder / simulated.META).read_bytes())["focal_times_baseline"]
-        fixed = np.load(folder / simulated.RECTANGLES)
-        moving = np.load(folder / simulated.MOVERS) if (folder / simulated.MOVERS).exists() else None
+        fixed = np.load(folder / simulated.RECTANGLES, "r")  # mapped, so a header that claims too much is refused
+        moving = np.load(folder / simulated.MOVERS, "r") if (folder / simulated.MOVERS).exists() else None
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise ResultsError(f"{folder} is unfinished or damaged ({error}); run `esvo simulate` again") from None
     for index in thinned(np.flatnonzero(covered(rows, depth.t)), MAX_IMAGES):
@@ -169,6 +169,7 @@ def _mvsec_images(path: Path, raw: bool) -> Iterator[tuple[float, Array]]:
     with h5py.File(path) as file:
         if name not in file or f"{name}_ts" not in file:
             raise ResultsError(f"{path} lacks {name} or its times; try the other --frame")
+        check_stack(path, file[name], file[f"{name}_ts"])
         yield from zip(file[f"{name}_ts"][:], file[name])
 
 

@@ -8,9 +8,8 @@ from esvo_py.io.calibration import load_rig
 from esvo_py.io.recording import Recording
 from esvo_py.io.results import read_poses
 from esvo_py.rig import Rig
+from esvo_py.settings import LIVE_POSES
 from esvo_py.tracking.given import GivenPoses
-
-LIVE_POSES = "odometry", "tf"  # the values of `poses` that name a robot's topics
 
 
 def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) -> Rig:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from esvo_py.data import Array, State
-from esvo_py.errors import ResultsError
+from esvo_py.errors import HARMLESS, NoResultError, ResultsError
 
 FORMAT_VERSION = 2  # a summary.json that names none is of version 1
 
@@ -111,6 +111,20 @@ def read_summary(folder: Path) -> dict[str, Any]:
     if newer:
         raise ResultsError(f"{path} is of format {summary['format_version']}, which is newer than this esvo; upgrade")
     return summary
+
+
+def check_result(summary: Mapping[str, Any], poses: str) -> None:
+    """Raises, with the likely cause, if a finished run has no pose. `poses` is the parameter of that name."""
+    causes = {finding["kind"]: finding["message"] for finding in summary["findings"] if finding["kind"] not in HARMLESS}
+    if "swapped" in causes:
+        raise NoResultError("there is no trajectory, because left and right are swapped")
+    if poses == "static" or set(summary["state_seconds"]) - {State.WAITING.value}:
+        return
+    within = f"{summary['duration_s']:.2f} s of events"
+    if poses:
+        raise NoResultError(f"the given poses cover none of these {within}; check their times and their rate")
+    cause = "; ".join(causes.values()) or "it takes motion, and edges that both cameras see"
+    raise NoResultError(f"no pose was found in {within}; {cause}")
 
 
 def read_quality(folder: Path) -> Array:

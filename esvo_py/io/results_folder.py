@@ -66,6 +66,12 @@ def _refuse_if_in_use(folder: Path, name: str | None = None) -> None:
         raise ResultsError(f"another run is writing into {folder}; wait for it, or choose another folder")
 
 
+def new_folder(name: str) -> Path:
+    """The first of NAME, NAME-2, NAME-3, ... that does not exist."""
+    paths = (Path(name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
 def folder_for_node(base: Path) -> Path:
     """The first of `base`, base/run2, base/run3, ... in which a run is under way or which holds no results."""
     folders = (base if number == 1 else base / f"run{number}" for number in count(1))

@@ -8,7 +8,7 @@ import json
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import asdict
@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from esvo_py import __version__
-from esvo_py.data import SLICE_US, Array, DepthImage, Finding, Frame, Motion, State
-from esvo_py.errors import HARMLESS, NoResultError
+from esvo_py.data import SLICE_US, Array, DepthImage, Finding, Frame, Motion
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at, rows_of
 from esvo_py.io import results
@@ -160,20 +159,6 @@ class ResultsWriter:
                 shares.append((json.loads(share["entries"].item()), dict(share)))
         self.summary = _join(self.folder, [*shares, (self._entries, self._arrays)])
         shutil.rmtree(parts)
-
-
-def check_result(summary: Mapping[str, Any], poses: str) -> None:
-    """Raises, with the likely cause, if a finished run has no pose. `poses` is the parameter of that name."""
-    causes = {finding["kind"]: finding["message"] for finding in summary["findings"] if finding["kind"] not in HARMLESS}
-    if "swapped" in causes:
-        raise NoResultError("there is no trajectory, because left and right are swapped")
-    if poses == "static" or set(summary["state_seconds"]) - {State.WAITING.value}:
-        return
-    within = f"{summary['duration_s']:.2f} s of events"
-    if poses:
-        raise NoResultError(f"the given poses cover none of these {within}; check their times and their rate")
-    cause = "; ".join(causes.values()) or "it takes motion, and edges that both cameras see"
-    raise NoResultError(f"no pose was found in {within}; {cause}")
 
 
 def _join(folder: Path, shares: list[tuple[dict[str, Any], dict[str, Array]]]) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""The graph as actions for `ros2 launch`; the launch files only add their own arguments."""
+"""The graph as actions for `ros2 launch`; the launch files only add their own arguments.
+
+`ros2` runs in the system's Python, which does not see the nodes' virtual environment. So this module, the launch files
+and all that they import need only NumPy and PyYAML, which ROS brings.
+"""
 
 import atexit
 import sys
@@ -6,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ament_index_python.packages import get_package_share_path
 from launch.actions import DeclareLaunchArgument, LogInfo, OpaqueFunction, Shutdown
@@ -14,13 +18,13 @@ from launch.launch_description import LaunchDescription
 from launch_ros.actions import Node
 
 from esvo_py.errors import NoResultError
-from esvo_py.io.inputs import LIVE_POSES
+from esvo_py.io.results import SUMMARY, check_result, read_summary
 from esvo_py.io.results_folder import OutputFolder
-from esvo_py.io.results_writer import ResultsWriter, check_result
 from esvo_py.ros.graph import ENVIRONMENT, STOP_S, parameter_words, process_names
 from esvo_py.ros.host import reclaim_shared_memory
 from esvo_py.ros.main import BAD_INPUT
 from esvo_py.ros.parameters import Parameters, parse_value, read_parameters
+from esvo_py.settings import LIVE_POSES
 
 SPECS = {spec.name: spec for spec in fields(Parameters)}
 PLAYER_PARAMETERS = "recording", "right", "start", "duration", "rate", "crowd", "loop", "lockstep"
@@ -105,22 +109,20 @@ def graph(arguments: Arguments, remappings: Sequence[tuple[str, str]] = ()) -> l
 
 
 def _hold_output(parameters: Parameters, overwrite: bool) -> Path:
-    """The folder for the nodes to write into. When the launch exits, they have ended, and it finishes their results."""
-    output = OutputFolder(
-        Path(parameters.output).expanduser(), "replace" if overwrite else "keep", parameters.input_paths
-    )
-    results = ResultsWriter(output.working, "launch")
+    """The folder for the nodes to write into. It is held until the launch exits, by when they have ended."""
+    earlier: Literal["replace", "keep"] = "replace" if overwrite else "keep"
+    output = OutputFolder(Path(parameters.output).expanduser(), earlier, parameters.input_paths)
 
-    def finish() -> None:
+    def release() -> None:
         with output:
-            results.close()
             try:
-                if results.summary:  # or a node that was started by hand still writes, and will finish them
-                    check_result(results.summary, parameters.poses)
-                    output.accept()
+                if not (output.working / SUMMARY).exists():
+                    raise NoResultError("the nodes did not finish their results")
+                check_result(read_summary(output.working), parameters.poses)
+                output.accept()
             except NoResultError as error:
                 print(f"esvo: {error}", file=sys.stderr)
             print(output.whereabouts())
 
-    atexit.register(finish)
+    atexit.register(release)
     return output.working

@@ -15,7 +15,6 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import FRAME_US, Array, Finding, Motion, State
 from esvo_py.errors import EsvoError
-from esvo_py.io.inputs import LIVE_POSES
 from esvo_py.io.results import write_map
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.mapping.stage import Mapper
@@ -27,6 +26,7 @@ from esvo_py.ros.node import LATCHED
 from esvo_py.ros.robot_poses import RobotPoses
 from esvo_py.ros.slam_link import SlamLink
 from esvo_py.ros.wire import Anchor, Parcel, Setup
+from esvo_py.settings import LIVE_POSES
 
 PATIENCE_NS = 150_000_000  # for a frame's poses
 POINTS_PERIOD_NS, MAP_PERIOD_NS = 100_000_000, 2_000_000_000

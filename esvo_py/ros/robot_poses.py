@@ -8,12 +8,12 @@ from nav_msgs.msg import Odometry
 
 from esvo_py.data import Array, Motion
 from esvo_py.errors import SettingsError
-from esvo_py.io.inputs import LIVE_POSES
 from esvo_py.io.results import read_poses
 from esvo_py.ros.frames import Tree, matrix_of, nanoseconds
 from esvo_py.ros.node import ALL_LATCHED, EsvoNode, TFMessage, best_effort
 from esvo_py.ros.polling import take
 from esvo_py.ros.wire import Parcel, Setup
+from esvo_py.settings import LIVE_POSES
 from esvo_py.tracking.given import GivenPoses
 
 MAX_STAMP_GAP_NS = 2_000_000_000  # a pose further from the newest frame is on another clock

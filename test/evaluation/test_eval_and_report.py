@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import cv2
+import h5py
 import numpy as np
 import pytest
 
@@ -105,6 +106,19 @@ def test_a_bad_file_gives_one_line_and_stays(made, run, capsys, name, content):
     assert main(["eval", str(run), "--truth", str(made / "truth")]) == 1
     assert len(capsys.readouterr().err.splitlines()) == 1
     assert (run / name).read_text() == content
+
+
+def test_a_file_that_claims_60_gib_is_refused(made, run, tmp_path, capsys):
+    truth = shutil.copytree(made / "truth", tmp_path / "truth")
+    with (truth / "rectangles.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (9 * 10**8, 3, 3)})
+    assert main(["eval", str(run), "--truth", str(truth)]) == 1
+    assert "damaged" in capsys.readouterr().err
+    with h5py.File(run / "depth.h5", "r+") as file:
+        for name in ("t", "depth"):
+            file[name].resize(8 * 10**9, axis=0)
+    assert main(["eval", str(run), "--truth", str(made / "truth")]) == 1
+    assert "the limit is" in capsys.readouterr().err
 
 
 def test_the_report_shows_everything_and_keeps_text_as_text(made, run):

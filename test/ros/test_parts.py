@@ -1,5 +1,7 @@
 """What the nodes are made of, without processes."""
 
+import fcntl
+import os
 from dataclasses import fields
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.numerics.geometry import inverse, moved, rotation, rotation_vector, transform
 from esvo_py.rig import Camera, Rig
 from esvo_py.ros import cdr
-from esvo_py.ros.frames import base_motion, matrix_of, mounted
+from esvo_py.ros.frames import base_motion, in_zeroed_odom, matrix_of, mounted, zeroing
 from esvo_py.ros.graph import private_environment
+from esvo_py.ros.host import reclaim_shared_memory
 from esvo_py.ros.parameters import Parameters, read_parameters
 from esvo_py.ros.wire import Parcel, pack, unpack
 from esvo_py.settings import Settings
@@ -129,3 +132,21 @@ def test_two_launches_get_different_domains_on_this_machine(monkeypatch):
         assert one["ROS_DOMAIN_ID"] != other["ROS_DOMAIN_ID"]
         assert one["ROS_AUTOMATIC_DISCOVERY_RANGE"] == "LOCALHOST"
         assert "FASTDDS_DEFAULT_PROFILES_FILE" not in one
+
+
+def test_only_the_shared_memory_of_dead_processes_is_reclaimed(tmp_path):
+    names = ["fastdds_" + "a" * 16, "fastrtps_" + "b" * 16, "fastdds_" + "c" * 16, "fastdds_port7411", "faster"]
+    for name in (name + ending for name in names for ending in ("", "_el")):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (0, 0))
+    with (tmp_path / f"{names[2]}_el").open() as alive:
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        reclaim_shared_memory(tmp_path)
+    assert {path.name.removesuffix("_el") for path in tmp_path.iterdir()} == set(names[2:])
+
+
+def test_zeroing_keeps_the_tilt_and_turns_the_covariance():
+    T, covariance = in_zeroed_odom(zeroing(POSE), POSE, np.diag([1.0, 0, 0, 0, 0, 0]))
+    assert np.allclose([*T[:3, 3], T[1, 0]], 0)
+    assert np.allclose(T[2, :3], POSE[2, :3])
+    assert np.allclose(np.linalg.eigh(covariance)[1][:3, -1] ** 2, zeroing(POSE)[:3, 0] ** 2)
