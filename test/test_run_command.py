@@ -1,5 +1,6 @@
 """`esvo run` loses nothing and ignores nothing."""
 
+import math
 import signal
 import subprocess
 import sys
@@ -60,16 +61,15 @@ def test_a_signal_leaves_every_file(sequence, tmp_path, monkeypatch, number):
 
 
 def test_a_limit_on_file_size_leaves_files_that_open(sequence, tmp_path):
-    script = (
-        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (500_000,) * 2); runpy.run_module('esvo_py')"
-    )
+    limit = 8 * math.prod(recording(seconds=1)[0].rig.rectified.size) + 120_000  # room for a few sparse images
+    script = f"import resource as r, runpy; r.setrlimit(r.RLIMIT_FSIZE, ({limit},) * 2); runpy.run_module('esvo_py')"
     assert main(words(sequence, tmp_path / "compiled", "--save-depth")) == 0
     command = [sys.executable, "-B", "-c", script, *words(sequence, tmp_path, "--save-depth")]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "cannot write" in done.stderr
     result = esvo_py.load(tmp_path)
-    assert len(result.depth_t) > 0
+    assert 0 < len(result.depth_t) < 17
     assert result.depth_at(result.depth_t[-1]).metres.ndim == result.points.ndim == 2
 
 
