@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from esvo_py import __version__
-from esvo_py.data import SLICE_US, Array, DepthImage, Finding, Frame, Motion
+from esvo_py.data import SLICE_US, Array, DepthImage, Finding, Frame, Motion, State
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at, rows_of
 from esvo_py.io import results
