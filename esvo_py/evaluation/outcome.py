@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import cv2
@@ -28,15 +28,25 @@ MAX_PATH_POINTS, MAX_MAP_POINTS = 2000, 60_000
 DARK, ON, OFF = (32, 24, 20), (90, 190, 255), (255, 170, 70)
 
 
+class Moment(NamedTuple):
+    """What the cameras saw at one time."""
+
+    t: float
+    surfaces: list[Array]  # the left one and, from format 2 on, the right one
+    depth: Array
+
+
 @dataclass(frozen=True)
 class Outcome:
     """Paths (n, 3) and points are thinned, aligned with the truth if there is one, and turned so that z is up."""
 
     summary: dict[str, Any]
-    moments: list[tuple[float, Array, Array]]  # time, surface, depth
+    moments: list[Moment]
+    quality: Array  # the records of quality.csv
     rows: Array
     comparison: Comparison | None
     score: TrajectoryScore | None
+    axes: list[str]  # which of the world's axes are shown as x, y and z, such as "-y"
     path: Array
     true_path: Array
     points: Array
@@ -56,8 +66,11 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
             summary = results.read_summary(source)
         if (source / results.MOMENTS).exists():
             with np.load(source / results.MOMENTS) as file:
-                moments = list(zip(file["t"], file["surface"], file["depth"]))
-    except (ValueError, TypeError, KeyError, EOFError, BadZipFile) as error:
+                cameras = [file[name] for name in ("surface", "right_surface") if name in file]
+                moments = [
+                    Moment(t, surfaces, depth) for t, depth, *surfaces in zip(file["t"], file["depth"], *cameras)
+                ]
+    except (ValueError, TypeError, KeyError, EOFError, MemoryError, BadZipFile) as error:
         raise ResultsError(f"{results.MOMENTS} in {source} is damaged ({error}); remove it") from None
 
     try:
@@ -76,7 +89,8 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
         true_path = thinned(comparison.truth[:, :3, 3], MAX_PATH_POINTS)
     R = _upright(-poses[:, :3, 1].sum(0) if len(poses) else np.array([0, -1, 0]))
     shown = (part @ R.T for part in (poses[:, :3, 3], true_path, points, places, loops))
-    return Outcome(summary, moments, rows, comparison, score, *shown)
+    axes = ["-" * bool(row.sum() < 0) + "xyz"[np.abs(row).argmax()] for row in R]
+    return Outcome(summary, moments, results.read_quality(source), rows, comparison, score, axes, *shown)
 
 
 def trajectory_file(source: Path) -> Path | None:
@@ -113,12 +127,16 @@ def surface_image(surface: Array) -> Array:
     return table.astype(np.uint8).take(surface, axis=0)
 
 
-def depth_image(depth: Array) -> tuple[Array, str]:
-    """Depth in colour, and the key to it."""
+def depth_range(images: list[Array]) -> tuple[float, float]:
+    """The near and the far end of one colour scale for all these depth images, in metres."""
+    known = np.concatenate([np.empty(0), *(image[image > 0] for image in images)])
+    near, far = np.percentile(known, (2, 98)) if len(known) else (1.0, 10.0)
+    return float(near), float(max(far, 1.1 * near))
+
+
+def depth_image(depth: Array, near: float, far: float) -> Array:
+    """Depth in colour on a logarithmic scale: red is near, blue is far."""
     known = depth > 0
     image = np.full((*depth.shape, 3), DARK, np.uint8)
-    if not known.any():
-        return image, "no depth"
-    near, far = np.percentile(depth[known], (2, 98))
-    image[known] = colours(np.log(far / depth[known]) / max(np.log(far / near), 0.1))
-    return image, f"red {near:.1f} m, blue {far:.1f} m"
+    image[known] = colours(np.log(far / depth[known]) / np.log(far / near))
+    return image

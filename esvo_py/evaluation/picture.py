@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.evaluation.outcome import DARK, Outcome, colours, depth_image, load_outcome, surface_image
+from esvo_py.evaluation.outcome import DARK, Outcome, colours, depth_image, depth_range, load_outcome, surface_image
 from esvo_py.io.results import replacing
 
 HEIGHT, PLAN_WIDTH, SIDE_WIDTH, GAP, CAPTION = 720, 820, 496, 4, 36
@@ -22,9 +22,10 @@ def write_picture(folder: Path, truth: Array | None, path: Path) -> None:
         title += f": {100 * score.ate_m:.1f} cm of error over {score.path_m:.1f} m"
     _caption(picture, title)
     if outcome.moments:
-        _, surface, depth = max(outcome.moments, key=lambda moment: np.count_nonzero(moment[2] > 0))
-        coloured, key = depth_image(depth)
-        side = np.vstack([_panel(surface_image(surface), "Time surface"), _panel(coloured, f"Depth: {key}")])
+        moment = max(outcome.moments, key=lambda moment: np.count_nonzero(moment.depth > 0))
+        near, far = depth_range([moment.depth])
+        depth = _panel(depth_image(moment.depth, near, far), f"Depth: red {near:.1f} m, blue {far:.1f} m")
+        side = np.vstack([_panel(surface_image(moment.surfaces[0]), "Time surface"), depth])
         picture = np.hstack([picture, side])
     with replacing(path) as file:
         file.write(cv2.imencode(".png", picture, (cv2.IMWRITE_PNG_COMPRESSION, 6))[1].tobytes())

@@ -42,6 +42,8 @@ class TrajectoryScore:
             "Span": f"{self.span_s:.2f} s, {self.path_m:.2f} m, {self.poses} poses",
             "Covered": f"{100 * self.coverage:.1f} % of the truth",
         }
+        if np.isnan(self.rpe_m):
+            del lines["Relative error"]
         if self.rotation_deg > OTHER_AXES_DEG:
             lines["Note"] = "the orientations are far apart; if the truth has other axes, only the ATE in cm holds"
         return lines

@@ -92,7 +92,8 @@ class TimeSurfaceNode(EsvoNode):
             except EsvoError as error:
                 self.dropped["unusable packets"] += 1
                 self.complain("input", str(error))
-        self._take_imu(intake)
+        if all(self._heard_s):  # until then the samples wait in their queue, since nothing starts without a pair
+            self._take_imu(intake)
         with self.timed():
             made = list(intake.advance())
         for piece, frame in made:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from esvo_py.cli.main import main
-from esvo_py.data import DepthImage, Frame
+from esvo_py.data import DepthImage, Frame, Quality
 from esvo_py.evaluation.picture import ORANGE, write_picture
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at
@@ -39,7 +39,7 @@ def made(tmp_path_factory):
     for t_us, T_world_left in zip(range(START_US, START_US + 10**6, 50_000), inverse(T[0]) @ T):
         image = DepthImage(t_us, 1.02 * simulation.true_depth(t_us, rectified).astype(np.float32))
         surface = np.full(image.depth.shape, 100, np.int8)
-        poses.add(replace(standing(t_us), T_odom_left=T_world_left))
+        poses.add(replace(standing(t_us), T_odom_left=T_world_left, quality=Quality(0.9, 0.3, t_us % 100_000)))
         depths.add(image, T_world_left @ rectified.T_left_rect)
         moments.add(Frame(t_us, surface, surface, 0.03, ()), image)
     for writer in (poses, depths, moments):
@@ -124,13 +124,41 @@ def test_a_file_that_claims_60_gib_is_refused(made, run, tmp_path, capsys):
 def test_the_report_shows_everything_and_keeps_text_as_text(made, run):
     write_report(run, results.read_poses(made / "truth/groundtruth.txt"))
     page, shown = (run / "report.html").read_text("utf-8"), figures(run / "report.html")
-    assert list(shown) == ["Path from above", "Map (drag to turn)", "Position error", "States", "Time per stage"]
-    truth, estimate = shown["Path from above"]
+    assert list(shown) == [
+        "Path from above",
+        "Map (drag to turn)",
+        "Position error",
+        "Tracking quality",
+        "States",
+        "Time per stage",
+    ]
+    truth, estimate, start = shown["Path from above"]
+    assert (start["x"], start["y"]) == (estimate["x"][:1], estimate["y"][:1])
+    assert shown["Tracking quality"][1]["y"][:3] == [None, 0.3, None]  # a gap where no landmark had events
+    assert '"text": "x (m)"' in page
     assert np.allclose([truth["x"], truth["y"]], [estimate["x"], estimate["y"]], atol=2e-4)
     assert shown["States"][1]["x"] == [0.4]
     assert "<b>a &" not in page
     assert page.count("&lt;b&gt;a &amp; $b") == 5
-    assert page.count('<img alt="" src="data:image/png') == 6
+    assert page.count('<img alt="" src="data:image/png') == 1 + 3 * 3  # the depth scale; both cameras and depth
+
+
+def test_several_runs_make_one_table_and_one_page(made, run, tmp_path, capsys):
+    rows = results.read_poses(run / "trajectory.txt")
+    rows[::2, 1] += 0.02
+    np.savetxt(other := tmp_path / "<b>other.txt", rows)
+    command = ["eval", str(run), str(other), "--truth", str(made / "truth")]
+    assert main([*command, "--report", str(tmp_path / "page.html")]) == 0
+    _, headings, ours, theirs, _ = capsys.readouterr().out.splitlines()
+    assert headings.split()[:3] == ["Run", "ATE", "cm"]
+    assert (ours.split()[1], theirs.split()[-1]) == ("0.00", "-")
+    assert float(theirs.split()[1]) == pytest.approx(1, abs=0.05)
+    shown = figures(tmp_path / "page.html")
+    assert [len(shown[title]) for title in ("Paths from above", "Position error")] == [4, 2]
+    assert "<b>other" not in (tmp_path / "page.html").read_text("utf-8")
+    assert not (run / "report.html").exists()
+    assert main([*command, "--json"]) == 0
+    assert [scores["results"] for scores in json.loads(capsys.readouterr().out)] == [str(run), str(other)]
 
 
 def test_a_run_that_never_started_still_has_a_report_and_a_picture(made, tmp_path):

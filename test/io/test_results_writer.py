@@ -72,19 +72,19 @@ def test_the_last_of_several_writers_joins_their_shares(tmp_path):
 
 
 def test_a_correction_bends_poses_and_depth_and_lost_poses_are_told_apart(tmp_path):
-    states = ["waiting", "tracking", "lost", "lost", "holding"]
+    states = ["waiting", "tracking", "lost", "lost", "holding", "holding", "holding"]
     with ResultsWriter(tmp_path, "run", save_depth=True) as writer:
         for k, state in enumerate(states):
             writer.add_motion(motion(k, State(state)))
-        add_depth(writer, 2)
-        add_depth(writer, 3, replace(RECTIFIED, size=(40, 24)))
-        writer.correct(np.array([0, 40_000]) + START_US, np.array([np.eye(4), transform(np.eye(3), 4.0)]))
+        add_depth(writer, 5)
+        add_depth(writer, 6, replace(RECTIFIED, size=(40, 24)))
+        writer.correct(np.array([40_000, 60_000]) + START_US, np.array([np.eye(4), transform(np.eye(3), 4.0)]))
     result = esvo_py.load(tmp_path)
-    assert np.allclose(result.poses[:, 0, 3], [1, 2, 3, 4], atol=1e-3)
-    assert result.depth_at(result.t[1]).T_world_rect[0, 3] == pytest.approx(2, abs=1e-3)
+    assert np.allclose(result.poses[:, 0, 3], [0, 0, 0, 0, 2, 4], atol=1e-3)
+    assert result.depth_at(result.t[4]).T_world_rect[0, 3] == pytest.approx(2, abs=1e-3)
     assert (result.states.tolist(), result.quality["state"].tolist()) == (states[1:], states)
     assert result.quality[["inlier_share", "residual_px", "landmarks"]][1].tolist() == (0.75, 0.25, 300)
-    assert result.summary["state_seconds"] == {"waiting": 0.01, "tracking": 0.01, "lost": 0.02, "holding": 0.01}
+    assert result.summary["state_seconds"] == {"waiting": 0.01, "tracking": 0.01, "lost": 0.02, "holding": 0.03}
     lines = (tmp_path / "trajectory.txt").read_text().splitlines()
     assert [line[:6] for line in lines[1:5]] == ["# lost", "170000", "170000", "# meas"]
     with h5py.File(tmp_path / "depth.part2.h5") as file:

@@ -8,6 +8,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -52,7 +53,11 @@ def test_in_lockstep_the_graph_reproduces_the_offline_result(recorded, tmp_path)
         assert graph["summary"][key] == offline["summary"][key]
     assert set(graph["summary"]["stage_seconds"]) == set(offline["summary"]["stage_seconds"])
     assert len(offline["poses"]) > 150
-    np.testing.assert_allclose(graph["poses"], offline["poses"], rtol=0, atol=1e-2)
+    np.testing.assert_allclose(graph["poses"], offline["poses"], rtol=0, atol=1e-5)
+    np.testing.assert_allclose(graph["map"], offline["map"], atol=1e-4)
+    with h5py.File(tmp_path / "run/depth.h5") as expected, h5py.File(tmp_path / "graph/depth.h5") as found:
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], atol=1e-4)
 
 
 def test_one_process_tracks_at_the_players_pace_and_its_results_are_kept(recorded, tmp_path, capsys):
