@@ -112,7 +112,7 @@ def stages(outcome: Outcome) -> Figure:
 
 
 def _figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
-    margin, legend = {"l": 60, "r": 10, "t": 30, "b": 45}, {"orientation": "h", "y": 1, "yanchor": "bottom"}
+    margin, legend = {"l": 60, "r": 10, "t": 55, "b": 45}, {"orientation": "h", "y": 1, "yanchor": "bottom"}
     return {"data": traces, "layout": {"height": height, "margin": margin, "legend": legend, **layout}}
 
 
