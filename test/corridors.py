@@ -93,8 +93,11 @@ class Drive:
         return np.linalg.norm(apply(T_building_map, self.positions(slam)) - self.truth[:, :3, 3], axis=1)
 
 
-def drive(scene, start_m, end_m, drift=1.0, dark=(0, 0), imu=True, seed=0, **offset):
-    """Over the `dark` metres there are no keyframes, and after them the odometry is a metre and ten degrees off."""
+def drive(scene, start_m, end_m, drift=1.0, dark=(0, 0), imu=True, seed=0, bridged=False, **offset):
+    """Over the `dark` metres there are no keyframes, and after them the odometry is a metre and ten degrees off.
+
+    It then begins a new piece, unless it believes to have `bridged` the gap.
+    """
     rng, keyframes, truth = np.random.default_rng(seed), [], []
     T_world_rect, before, piece = transform(R_BODY_OPTICAL), true_pose(start_m, **offset), 0
     for step, s in enumerate(np.arange(start_m, end_m, STEP_M)):
@@ -108,6 +111,10 @@ def drive(scene, start_m, end_m, drift=1.0, dark=(0, 0), imu=True, seed=0, **off
         edges = edges_in_view(scene, now, rng)
         retired = (np.column_stack([edges["x"], edges["y"], np.ones(len(edges))]) / edges["rho"][:, None])[::20]
         up = now[2, :3] if imu else None
-        keyframes.append(Keyframe(len(keyframes), step * STEP_US, piece, T_world_rect, edges, up, retired.astype("f4")))
+        keyframes.append(
+            Keyframe(
+                len(keyframes), step * STEP_US, 0 if bridged else piece, T_world_rect, edges, up, retired.astype("f4")
+            )
+        )
         truth.append(now)
     return Drive(keyframes, np.array(truth))

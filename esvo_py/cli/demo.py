@@ -54,6 +54,8 @@ def score(output: Path, rendered: Path) -> None:
     print("Against the simulation's truth:")
     for name, text in score_trajectory(results.read_poses(trajectory), truth).describe().items():
         print(f"  {name}: {text}")
+    if loops := results.read_summary(output)["slam"].get("loops"):
+        print(f"  loops closed: {loops}")
     write_picture(output, truth, output / results.PICTURE)
     write_report(output, truth)
     print(f"The path and the map: {output / results.PICTURE} and {output / results.REPORT}")

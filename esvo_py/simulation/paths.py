@@ -31,6 +31,18 @@ def hover(
     return lambda t: (move(t) + centre, _looking(turn(t) + np.array([0, pitch_deg, 0]), spin_deg_s * t))
 
 
+def circuit(rng: Generator, radius_m: float, lap_s: float, swing_deg: float) -> Route:
+    """A drone that flies round a circle and swings its view from side to side, so that each lap repeats the last."""
+    move, turn = _wobble(rng, (0.05, 0.05, 0.1), 0.15), _wobble(rng, (3, 4, 4), 0.11)
+
+    def route(t: Array) -> tuple[Array, Rotation]:
+        angle = 2 * np.pi * t / lap_s
+        circle = np.column_stack([-radius_m * np.cos(angle), radius_m * np.sin(angle), np.full_like(t, 1.3)])
+        return circle + move(t), _looking(turn(t) + np.array([0, 12, 0]), swing_deg * np.sin(angle))
+
+    return route
+
+
 def drive(rng: Generator, speed_m_s: float) -> Route:
     """A car on the street, at full speed from the start."""
     bump, sway = _wobble(rng, (0, 0.02, 0.03), 0.5), _wobble(rng, (0.2, 0.5, 0.4), 0.5)

@@ -7,7 +7,7 @@ from functools import partial
 from numpy.random import Generator
 
 from esvo_py.errors import SettingsError
-from esvo_py.simulation.paths import Route, Triple, drive, hover
+from esvo_py.simulation.paths import Route, Triple, circuit, drive, hover
 from esvo_py.simulation.scenes import Scene, desk, room, street
 from esvo_py.simulation.sensor import Pixels
 
@@ -68,9 +68,7 @@ _handheld = partial(
 )
 
 SEQUENCES = {
-    "demo": Sequence(
-        path=partial(hover, reach_hz=0.15, turn_deg=(45, 5, 5), turn_hz=0.11), seconds=6, frames_per_s=200
-    ),
+    "demo": Sequence(path=partial(circuit, radius_m=1.0, lap_s=6.5, swing_deg=40), seconds=9, frames_per_s=200),
     "room": Sequence(),
     "stopgo": Sequence(
         frames_per_s=400, pixels=Pixels(noise_hz=2, hot_pixels=40, flicker=0.14), stops=((-1, 2), (9, 12))

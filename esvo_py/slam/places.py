@@ -1,6 +1,7 @@
 """Gathers keyframes into places. One keyframe of a bare corridor holds too few edges to be recognised."""
 
 from dataclasses import dataclass, field
+from statistics import median
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class PlaceBuilder:
     @property
     def depth_m(self) -> float:
         """The median depth of the scene; until an edge is seen, that of ten pixels of disparity."""
-        return float(np.median(self._depths_m)) if self._depths_m else self._focal_times_baseline / 10
+        return median(self._depths_m) if self._depths_m else self._focal_times_baseline / 10
 
     def build(self, T_map_place: Array) -> Place:
         """The place as it is so far."""

@@ -1,6 +1,7 @@
 """The SLAM stage: keyframes in; a map of places, and the correction from the mapper's world to that map, out."""
 
 from dataclasses import dataclass, replace
+from statistics import median
 
 import numpy as np
 
@@ -19,6 +20,7 @@ QUERY_PLACES = 3  # are recognised together: about the depth of the scene in tra
 RECENT_PLACES = 6  # may share landmarks with the present, so a match with one of them is no loop
 ODOMETRY_SIGMAS = 0.006, np.radians(0.25)  # from place to place, in depths and radians; measured in bare corridors
 GUESS_SIGMAS = 10.0, 1.0  # across a loss of tracking: no information to speak of
+BLIND_POWER = 6  # of the variance: an IMU's error in position grows with the cube of the time
 PLACES_PER_SOLVE = 25  # on a known path, a map of n places is solved whole at every (n / 25)th loop
 
 
@@ -186,7 +188,9 @@ class Slam:
                 kind, sigmas = Kind.GUESS, GUESS_SIGMAS
                 self._end_piece(previous)
             T_previous_place = self.map.between(number - 1, number)
-            information = np.linalg.inv(covariance(sigmas, place.depth_m))
+            # A step of over two places was made without keyframes, on the IMU alone.
+            spans = max(float(travel(T_previous_place, place.depth_m)) / (2 * SPAN), 1) if kind == Kind.ODOMETRY else 1
+            information = np.linalg.inv(covariance(sigmas, place.depth_m) * spans**BLIND_POWER)
             self.map.constraints.append(Constraint(number - 1, number, T_previous_place, information, kind))
             self._way_m += float(np.linalg.norm(T_previous_place[:3, 3]))
         self._visits.append(Visit(builder.first.t_us, number, np.eye(4), builder.T_world_place))
@@ -203,7 +207,7 @@ class Slam:
     def _recognise(self, number: int, t_us: int) -> list[Constraint]:
         window = list(self._recent)[-QUERY_PLACES:]
         edgelets = self.map.edgelets(window, number)
-        depth_m = float(np.median([self.map.places[n].depth_m for n in window]))
+        depth_m = median(self.map.places[n].depth_m for n in window)
         self.map.places[number].words = retrieval.describe(edgelets, depth_m)
         barred = set(self._recent if self._settings.close_loops else self._own())
         old = [n for n in self.map.places if n not in barred]

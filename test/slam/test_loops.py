@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 from corridors import LAP_M, RIG, building, drive
 
+from esvo_py.evaluation.trajectory import poses_at
+from esvo_py.io.results_streams import within_gaps
 from esvo_py.numerics.geometry import R_BODY_OPTICAL, apply, inverse, moved, transform
 from esvo_py.settings import Settings
 from esvo_py.slam import stage
@@ -65,6 +67,17 @@ def test_pieces_are_joined_when_they_meet_again():
     assert slam.figures()["pieces"] == 1
     assert run.errors_m(slam).max() < 0.1
     assert drive(SCENE, 0, 30, dark=(15, 20)).through().figures()["pieces"] == 2
+
+
+def test_the_error_of_a_bridged_gap_stays_in_the_gap():
+    run = drive(SCENE, 0, LAP_M + 8, drift=0.1, dark=(15, 22), bridged=True)
+    assert run.errors_m(run.through())[run.truth[:, 0, 3] > 0].max() < 0.1
+
+
+def test_a_correction_changes_only_while_the_camera_is_blind():
+    rows = np.array([[t, x, 0, 0, 0, 0, 0, 1] for t, x in ((0, 0), (1, 1), (2, 5))], float)
+    x = poses_at(within_gaps(rows, np.arange(1.4, 1.605, 0.01)), np.array([0.5, 1.39, 1.5, 1.61]))[:, 0, 3]
+    assert x == pytest.approx([0.5, 1, 3, 5], abs=1e-3)
 
 
 def test_more_laps_do_not_grow_the_map():
