@@ -63,9 +63,11 @@ def write_tum_vie(folder, left, right, imu, rig, truth):
     extras.mkdir()
     rows = np.column_stack([imu["t"], imu["gyro"], imu["accel"], np.full(len(imu), 30)])
     np.savetxt(extras / "imu_data.txt", rows, header="time(us) gx gy gz ax ay az temperature")
-    np.savetxt(
-        extras / "mocap_data.txt", _carrier_rows(truth, rig.T_left_imu, truth[:, 0] * 1e6), header="time(us) ..."
-    )
+    marker = {"px": 0.07, "py": 0.05, "pz": 0.06, "qx": 0.5, "qy": 0.1, "qz": 0.7, "qw": 0.5}
+    T_left_marker = rig.T_left_imu @ transform(from_quaternion([0.5, 0.1, 0.7, 0.5]), np.array([0.07, 0.05, 0.06]))
+    np.savetxt(extras / "mocap_data.txt", _carrier_rows(truth, T_left_marker, truth[:, 0] * 1e6), header="time(us)")
+    for letter, pose in (("A", marker), ("B", marker | {"px": 0})):
+        (folder / f"mocap-imu-calibration{letter}.json").write_text(json.dumps({"value0": {"T_imu_marker": pose}}))
     for letter, its_rig in (("A", rig), ("B", plain_rig())):
         T_imu = [inverse(T @ its_rig.T_left_imu) for T in (np.eye(4), its_rig.T_right_left)]
         poses = [
@@ -127,5 +129,6 @@ def write_m3ed(folder, left, right, imu, rig, truth):
             group["calib/T_to_prophesee_left"] = T
         file["ovc/imu/ts"], file["ovc/imu/omega"], file["ovc/imu/accel"] = imu["t"], imu["gyro"], imu["accel"]
         file["ovc/imu/calib/T_to_prophesee_left"] = rig.T_left_imu
+    h5py.File(folder / "spot_semantics.h5", "w").close()
     with h5py.File(folder / "spot_pose_gt.h5", "w") as file:
         file["ts"], file["Cn_T_C0"] = np.rint(truth[:, 0] * 1e6), np.linalg.inv(_poses(truth))

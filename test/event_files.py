@@ -1,6 +1,7 @@
 """Encoders and writers for messages and event files, made from the formats' descriptions, to test the readers on."""
 
 import struct
+from functools import partial
 
 import h5py
 import hdf5plugin
@@ -155,6 +156,13 @@ def evt2_words(events):
     return np.array(pairs, "<u4").ravel()
 
 
+def evt21_words(events, legacy=False):
+    pairs = []
+    for t, y, x, p, mask in _runs(events[["t", "y", "x", "p"]].tolist(), 32):
+        pairs += [(0, 8 << 28 | t >> 6 & 0xFFFFFFF), (mask, p << 28 | (t & 63) << 22 | x << 11 | y)]
+    return np.array(pairs, "<u4")[:, :: -1 if legacy else 1]
+
+
 def dat_words(events):
     return np.array([p << 60 | y << 46 | x << 32 | t % 2**32 for t, x, y, p in events.tolist()], "<u8")
 
@@ -163,11 +171,12 @@ def write_prophesee(path, encoding, events):
     headers = {
         "evt2": b"% evt 2.0\n% geometry 346x260\n",
         "evt3": b"% format EVT3;height=260;width=346\n% end\n",
+        "evt21": b"% evt 2.1\n% format EVT21;height=260;width=346\n% end\n",
+        "legacy": b"% format EVT21;height=260;width=346;endianness=legacy\n% end\n",
         "dat": b"% Version 2\n% Width 346\n% Height 260\n\x0c\x08",
     }
-    path.write_bytes(
-        headers[encoding] + {"evt2": evt2_words, "evt3": evt3_words, "dat": dat_words}[encoding](events).tobytes()
-    )
+    words = {"evt2": evt2_words, "evt3": evt3_words, "dat": dat_words, "evt21": evt21_words}
+    path.write_bytes(headers[encoding] + words.get(encoding, partial(evt21_words, legacy=True))(events).tobytes())
     return path
 
 

@@ -45,7 +45,10 @@ def run(args: argparse.Namespace) -> None:
                 raise
             rig = None
             print(f"esvo: written without a calibration: {error}", file=sys.stderr)
-        is_hdf5, truth = suffix in (".h5", ".hdf5"), recording.truth()
+        is_hdf5, truth = suffix in (".h5", ".hdf5"), recording.poses()
+        if truth is not None and recording.truth_doubt:
+            truth = None
+            print(f"esvo: written without the truth: {recording.truth_doubt}", file=sys.stderr)
         steps = recording.chunks(args.start, args.duration, HDF5_STEP_US if is_hdf5 else PACKET_US)
         chunks = tqdm(steps, unit=" chunks", leave=False, disable=None, delay=2)
         try:
@@ -65,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 def _write_bag(
     path: Path, chunks: Iterable[Chunk], sizes: Iterable[tuple[int, int] | None], rig: Rig | None, truth: Array | None
 ) -> None:
-    """CameraInfo has no place for the IMU's mounting, so a ROS 2 bag's folder also gets a camchain.yaml."""
+    """A ROS 2 bag's folder also gets a camchain.yaml, for the nodes' parameter `calibration`."""
     poses, ros1 = np.empty((0, 8)) if truth is None else truth[truth[:, 0] >= 0], path.suffix.lower() == ".bag"
     with BagWriter(path, ros1) as writer:
         for index, chunk in enumerate(chunks):
@@ -74,6 +77,8 @@ def _write_bag(
                 writer.pose(round(row[0] * 1e6), row[1:4], row[4:])
             poses = poses[due:]
             writer.imu(chunk.imu)
+            if rig and not index:
+                writer.camchain(chunk.until_us, rig)
             for side, (events, size) in enumerate(zip((chunk.left, chunk.right), sizes)):
                 writer.events(side, chunk.until_us, size or (0, 0), events)
                 if rig and not index:

@@ -62,8 +62,11 @@ def _describe_recording(recording: Recording, args: argparse.Namespace) -> dict[
     """Reads everything to count it. With a calibration, the stages look at the start."""
     rig, notes = None, []
     try:
-        if args.calibration or (len(recording.names) == 2 and recording.rig()):
+        if args.calibration:
             rig = rig_for(recording, args.calibration, mono=True)
+        elif len(recording.names) == 2 and (found := recording.rig()):
+            recording.calibrate(found)
+            rig = found
     except CalibrationError as error:
         if args.calibration:
             raise
@@ -83,8 +86,10 @@ def _describe_recording(recording: Recording, args: argparse.Namespace) -> dict[
         if pipeline and chunk.until_us < recording.first_us + args.start * 1e6 + DIAGNOSIS_US:
             for _ in pipeline.process(chunk):
                 pass
-    truth, poses = recording.truth(), {"poses": 0} | _no_span()
-    if truth is not None:
+    truth, poses = recording.poses(), {"poses": 0} | _no_span()
+    if recording.truth_doubt:
+        notes.append({"kind": "truth", "message": recording.truth_doubt})
+    if truth is not None and len(truth):
         poses = {"poses": len(truth), "first_us": round(truth[0, 0] * 1e6), "last_us": round(truth[-1, 0] * 1e6)}
     findings = recording.findings + (pipeline.findings if pipeline else [])
     return {
@@ -92,6 +97,8 @@ def _describe_recording(recording: Recording, args: argparse.Namespace) -> dict[
         "imu": imu,
         "truth": poses,
         "calibration": _describe_rig(rig) if rig else None,
+        "calibration_source": str(args.calibration or recording.rig_source),
+        "clocks": recording.clock_summary,
         "findings": notes + [asdict(finding) for finding in findings],
     }
 
@@ -127,7 +134,7 @@ def _recording_lines(about: dict[str, Any]) -> list[str]:
         lines.append(f"{side:9} {stream['name']}, {size}, {_span(stream, 'events')}, {on}")
     lines += [f"IMU       {_span(about['imu'], 'samples')}", f"truth     {_span(about['truth'], 'poses')}"]
     if about["calibration"]:
-        lines += ["", *_rig_lines(about["calibration"])]
+        lines += ["", f"from      {about['calibration_source']}", *_rig_lines(about["calibration"])]
     lines += ["", *(f"{finding['kind']}: {finding['message']}" for finding in about["findings"])]
     if len(about["streams"]) < 2:
         lines.append("Odometry needs two cameras; give the right one's file with --right.")

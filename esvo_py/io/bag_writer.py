@@ -9,7 +9,9 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from esvo_py.data import Array
 from esvo_py.errors import RecordingError
+from esvo_py.io.calibration import kalibr_text
 from esvo_py.io.encodings import CDR_EVENT, CDR_LEAD, ROS1_EVENT
+from esvo_py.io.readers.bag import CAMCHAIN_TOPIC
 from esvo_py.rig import Rig
 
 SIDES = ("left", "right")
@@ -76,6 +78,11 @@ class BagWriter:
         whole = self._make("sensor_msgs/msg/RegionOfInterest", 0, 0, 0, 0, False)
         raw = self._message(kind, t_us, SIDES[side], *camera.size[::-1], model, distortion, *matrices, 0, 0, whole)
         self._write(f"/{SIDES[side]}/camera_info", kind, t_us, raw)
+
+    def camchain(self, t_us: int, rig: Rig) -> None:
+        """The whole calibration as Kalibr's YAML, since CameraInfo has no place for the IMU's mounting."""
+        kind = "std_msgs/msg/String"
+        self._write(CAMCHAIN_TOPIC, kind, t_us, bytes(self._serialize(self._make(kind, kalibr_text(rig)), kind)))
 
     def pose(self, t_us: int, position: Array, quaternion: Array) -> None:
         """The left camera's true pose; the quaternion is x, y, z, w."""

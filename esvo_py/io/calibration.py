@@ -1,6 +1,6 @@
 """Reads a stereo calibration in any of the field's dialects, and writes Kalibr's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,29 @@ import yaml
 from esvo_py.data import Array
 from esvo_py.errors import CalibrationError
 from esvo_py.io.documents import read_document
+from esvo_py.io.dsec import find_near
 from esvo_py.numerics import geometry
 from esvo_py.rig import Camera, Rig
 
 Document = dict[str, Any]
-SUFFIXES = (".yaml", ".yml", ".json")
+SUFFIXES = (".yaml", ".yml", ".json", ".xml")
 MODELS = dict.fromkeys(("radtan", "plumb_bob", "rational_polynomial", "none"), "radtan")
 MODELS |= dict.fromkeys(("equidistant", "equi", "fisheye", "kb4"), "equidistant")
 SENSORS = ((128, 128), (240, 180), (320, 240), (346, 260), (640, 480), (1280, 720))
 
 
-def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
-    """From a file or a folder. `size` is the sensor's, for a file that does not store it."""
+def load_rig(path: Path, size: tuple[int, int] | None = None, topics: Sequence[str] = ()) -> Rig:
+    """From a file or a folder. `size` is the sensor's, for a file that does not store it.
+
+    `topics` are the left and the right event topic, for a file that says which camera publishes where.
+    """
     path = Path(path)
     if path.is_dir():
-        found = find_rig(path.iterdir(), size) or find_rig(path.glob("*/*"), size)
+        found = find_rig(path.iterdir(), size, topics) or find_rig(path.glob("*/*"), size, topics)
         if found is None:
             raise CalibrationError(f"{path} holds no stereo calibration; name the file, such as Kalibr's camchain.yaml")
         return found[0]
-    rig = _from_file(path, size)
+    rig = _from_file(path, size, topics)
     if rig is None:
         raise CalibrationError(
             f"{path} is not the calibration of two cameras; give a stereo one, such as Kalibr's camchain.yaml "
@@ -38,9 +42,9 @@ def load_rig(path: Path, size: tuple[int, int] | None = None) -> Rig:
     return rig
 
 
-def find_rig(files: Iterable[Path], size: tuple[int, int] | None = None) -> tuple[Rig, Path] | None:
+def find_rig(files: Iterable[Path], size: tuple[int, int] | None, topics: Sequence[str]) -> tuple[Rig, Path] | None:
     """The calibration among some files, and its file. If several agree, one with an IMU is preferred."""
-    rigs = {path: rig for path in sorted(files) if _may_be_calibration(path) and (rig := _from_file(path, size))}
+    rigs = {path: rig for path in sorted(filter(_may_be_calibration, files)) if (rig := _from_file(path, size, topics))}
     rigs = {path: rig for path, rig in rigs.items() if "_cad_" not in path.name} or rigs  # drawings, not measurements
     best = max(rigs, key=lambda path: rigs[path].T_left_imu is not None, default=None)
     if best and not all(same_cameras(rigs[best], rig) for rig in rigs.values()):
@@ -78,7 +82,12 @@ def rig_from_camera_infos(left: Any, right: Any) -> Rig:
 
 def write_kalibr(rig: Rig, path: Path) -> None:
     """Writes a camchain file."""
-    Path(path).write_text(yaml.safe_dump(to_kalibr(rig), default_flow_style=None))
+    Path(path).write_text(kalibr_text(rig))
+
+
+def kalibr_text(rig: Rig) -> str:
+    """The text of a camchain file."""
+    return yaml.safe_dump(to_kalibr(rig), default_flow_style=None)
 
 
 def to_kalibr(rig: Rig) -> Document:
@@ -129,7 +138,8 @@ def transform(entry: Document, key: str) -> Array:
     return np.vstack([numbers(entry, key, 12, 16)[:12].reshape(3, 4), (0, 0, 0, 1)])
 
 
-def _basalt_pose(entry: Document) -> Array:
+def basalt_pose(entry: Document) -> Array:
+    """A 4x4 matrix from an entry of px, py, pz, qx, qy, qz and qw."""
     position, quaternion = ([entry[kind + axis] for axis in axes] for kind, axes in (("p", "xyz"), ("q", "xyzw")))
     return _rigid(geometry.from_quaternion(np.array(quaternion, float)), position)
 
@@ -160,23 +170,23 @@ def _may_be_calibration(path: Path) -> bool:
     return any(word in start for word in (b"cam1", b"camera_matrix", b"T_imu_cam", b"event_left_calib", b"M1", b"K1"))
 
 
-def _from_file(path: Path, size: tuple[int, int] | None) -> Rig | None:
+def _from_file(path: Path, size: tuple[int, int] | None, topics: Sequence[str]) -> Rig | None:
     document = read_document(path, CalibrationError)
     with naming(path):
         if "T_imu_cam" in document.get("value0", ()):
             return _basalt(document["value0"])
         if "extrinsics" in document and "intrinsics" in document:
-            return _dsec(document)
+            return _dsec(document, path.parent)
         if "T_cam0_cam3" in document.get("cam3", ()):
             return _vector(document, path)
         if "camera_number" in document:  # VECtor's other files are about its frame cameras
             return None
         if "cam0" in document and "cam1" in document:
-            return from_kalibr(document)
+            return from_kalibr(document, topics)
         if "event_left_calib" in document:
             return _vins(document, path.parent)
         if "R" in document and "T" in document:
-            return _opencv(document, size)
+            return _dv(document) if "use_fisheye_model" in document else _opencv(document, size)
         pair = [path.with_name(path.name.replace(*change)) for change in (("right", "left"), ("left", "right"))]
         if (
             "camera_matrix" in document
@@ -188,7 +198,7 @@ def _from_file(path: Path, size: tuple[int, int] | None) -> Rig | None:
     return None
 
 
-def from_kalibr(chain: Document) -> Rig:
+def from_kalibr(chain: Document, topics: Sequence[str] = ()) -> Rig:
     """From the content of a camchain file. The event cameras are the first two, unless their topics say otherwise."""
     entries = [chain[f"cam{index}"] for index in range(len(chain)) if f"cam{index}" in chain]
     named = [
@@ -201,16 +211,36 @@ def from_kalibr(chain: Document) -> Rig:
             f"there are {len(entries)} cameras; put `event` in the rostopic of the two event cameras"
         )
     first, second = named if len(entries) > 2 else (0, 1)
-    T_right_left = np.eye(4)
-    for entry in entries[first + 1 : second + 1]:
-        T_right_left = transform(entry, "T_cn_cnm1") @ T_right_left
-    left = entries[first]
-    T_left_imu = transform(left, "T_cam_imu") if "T_cam_imu" in left else None
-    cameras = _kalibr_camera(left, "intrinsics"), _kalibr_camera(entries[second], "intrinsics")
+    left, right, links = entries[first], entries[second], entries[first + 1 : second + 1]
+    mountings = _kalibr_mounting(left), _kalibr_mounting(right)
+    if mountings[0] is not None and mountings[1] is not None and not all("T_cn_cnm1" in link for link in links):
+        T_right_left: Array = mountings[1] @ np.linalg.inv(mountings[0])  # OpenVINS places each camera on the IMU
+    else:
+        T_right_left = np.linalg.multi_dot([np.eye(4), *(transform(link, "T_cn_cnm1") for link in reversed(links))])
+    T_left_imu = mountings[0]
+    if _is_exchanged(str(left.get("rostopic")), str(right.get("rostopic")), topics):
+        T_left_imu = None if T_left_imu is None else T_right_left @ T_left_imu
+        left, right, T_right_left = right, left, np.linalg.inv(T_right_left)
+    cameras = _kalibr_camera(left, "intrinsics"), _kalibr_camera(right, "intrinsics")
     shift_s = float(left.get("timeshift_cam_imu", 0))
     if not abs(shift_s) < 10:
         raise CalibrationError(f"timeshift_cam_imu is {shift_s}; expected a small time in seconds")
     return Rig(*cameras, T_right_left, T_left_imu, shift_s)
+
+
+def _kalibr_mounting(entry: Document) -> Array | None:
+    """From the IMU to the camera."""
+    if "T_cam_imu" in entry:
+        return transform(entry, "T_cam_imu")
+    return np.linalg.inv(transform(entry, "T_imu_cam")) if "T_imu_cam" in entry else None
+
+
+def _is_exchanged(first: str, second: str, topics: Sequence[str]) -> bool:
+    """Whether Kalibr's first camera is the right one, going by the image topics that it was calibrated on."""
+    spaces = [topic.strip("/").rpartition("/")[0] for topic in (first, second, *topics)]
+    if len(set(spaces)) == 2 and len(spaces) == 4 and spaces[0] != spaces[1] and spaces[2] != spaces[3]:
+        return spaces[0] == spaces[3]
+    return "right" in first.lower() and "left" in second.lower()
 
 
 def _kalibr_camera(entry: Document, key: str) -> Camera:
@@ -222,10 +252,12 @@ def _kalibr_camera(entry: Document, key: str) -> Camera:
     return make_camera(size, numbers(entry, key, 4), entry["distortion_model"], distortion)
 
 
-def _dsec(document: Document) -> Rig:
+def _dsec(document: Document, folder: Path) -> Rig:
     T_10, T_21, T_32 = (transform(document["extrinsics"], name) for name in ("T_10", "T_21", "T_32"))
     left, right = (_kalibr_camera(document["intrinsics"][name], "camera_matrix") for name in ("cam0", "cam3"))
-    return Rig(left, right, T_32 @ T_21 @ T_10)
+    imu = find_near(folder, "cam0_to_imu0.yaml", "imu_calibration")
+    T_left_imu = transform(read_document(imu, CalibrationError), "T_cam0_imu0") if imu else None
+    return Rig(left, right, T_32 @ T_21 @ T_10, T_left_imu)
 
 
 def _ros_camera(entry: Document) -> Camera:
@@ -254,7 +286,7 @@ def _basalt(document: Document) -> Rig:
         distortion = [] if model == "pinhole" else [values.get(f"k{i}", 0) for i in (1, 2, 3, 4)]
         intrinsics = np.array([values[name] for name in ("fx", "fy", "cx", "cy")], float)
         cameras.append(make_camera(size, intrinsics, model, np.array(distortion, float)))
-    T_imu_left, T_imu_right = map(_basalt_pose, document["T_imu_cam"][-2:])
+    T_imu_left, T_imu_right = map(basalt_pose, document["T_imu_cam"][-2:])
     return Rig(cameras[0], cameras[1], np.linalg.inv(T_imu_right) @ T_imu_left, np.linalg.inv(T_imu_left))
 
 
@@ -307,3 +339,13 @@ def _opencv(document: Document, size: tuple[int, int] | None) -> Rig:
     model = document.get("distortion_model", "radtan")
     left, right = (make_camera(size, K, model, distortion) for K, distortion in lenses)
     return Rig(left, right, _rigid(numbers(document, "R", 9), numbers(document, "T", 3)))
+
+
+def _dv(document: Document) -> Rig:
+    """iniVation DV's stereo file: a node for each camera, named for it, and T in the pattern's millimetres."""
+    nodes = [node for node in document.values() if isinstance(node, dict) and "camera_matrix" in node]
+    if len(nodes) != 2:
+        raise CalibrationError(f"there are {len(nodes)} cameras; expected two")
+    model = "equidistant" if int(document["use_fisheye_model"]) else "radtan"
+    left, right = (_ros_camera(node | {"distortion_model": model}) for node in nodes)
+    return Rig(left, right, _rigid(numbers(document, "R", 9), numbers(document, "T", 3) / 1000))

@@ -193,6 +193,23 @@ def evt2(data: Array, packets: Array, state: Array, out: Array) -> int:
 
 
 @kernel
+def evt21(data: Array, packets: Array, state: Array, out: Array) -> int:
+    """Prophesee's EVT 2.1: a word as in EVT 2.0, after a mask of the 32 pixels from its x on."""
+    n, s = 0, state[0]
+    for packet in packets:
+        for mask, word in _whole(data, packet.start, packet.end, 8).view(np.uint32).reshape(-1, 2):
+            code, value = np.int64(word) >> 28, np.int64(word) & 0xFFFFFFF
+            if code <= 1 and s.known == TIME_KNOWN:
+                for bit in range(32):
+                    if np.int64(mask) >> bit & 1:
+                        n = _put(out, n, s.high << 6 | value >> 22, (value >> 11 & 0x7FF) + bit, value & 0x7FF, code)
+            elif code == 8:
+                s.high = value if s.known == NOTHING_KNOWN else _unwrap(s.high, value, 28)
+                s.known = TIME_KNOWN
+    return n
+
+
+@kernel
 def dat(data: Array, packets: Array, state: Array, out: Array) -> int:
     """Prophesee's DAT: 32 bits of time, 14 of x, 14 of y, then polarity."""
     n, s = 0, state[0]
@@ -225,6 +242,7 @@ ENCODINGS = {
     "libcaer_cmp": (libcaer_cmp, 2),
     "evt3": (evt3, 2),
     "evt2": (evt2, 4),
+    "evt21": (evt21, 8),
     "dat": (dat, 8),
 }
 
@@ -232,7 +250,7 @@ ENCODINGS = {
 def decode(encoding: str, data: Array, packets: Array, state: Array) -> Array:
     """The events of some packets of one encoding."""
     function, width = ENCODINGS[encoding]
-    room = capacity(data, packets, width)
+    room = capacity(data, packets, width) * (32 if encoding == "evt21" else 1)  # pages that stay unwritten cost nothing
     if room > MAX_MESSAGE_EVENTS:
         raise RecordingError(f"a message holds over {MAX_MESSAGE_EVENTS} events; make the driver send smaller ones")
     out = np.empty(room, EVENT)

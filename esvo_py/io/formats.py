@@ -14,7 +14,7 @@ from esvo_py.rig import MAX_SIDE_PX
 # Suffix: module, whose `open_<module>` reads it. Each is imported when needed, since some libraries load slowly.
 READERS = {".h5": "hdf5", ".hdf5": "hdf5", ".aedat4": "aedat4", ".raw": "prophesee", ".dat": "prophesee"}
 READERS |= {".npy": "arrays", ".npz": "arrays", ".txt": "text", ".csv": "text", ".tsv": "text"}
-NOT_EVENTS = re.compile(r"^\.|[._]gt\.|map\.|depth|imu|calib|timestamps|groundtruth|moments")
+NOT_EVENTS = re.compile(r"^\.|[._]gt\.|map\.|depth|imu|calib|timestamps|groundtruth|moments|semantics")
 
 
 def open_source(path: Path, right: Path | None, stack: ExitStack) -> Source:
@@ -38,7 +38,7 @@ def open_source(path: Path, right: Path | None, stack: ExitStack) -> Source:
     root = path if path.is_dir() else file.parent
     if "left" in root.name and _right_of(file):  # DSEC: SEQUENCE/events/left/events.h5
         root = root.parent.parent if root.parent.name == "events" else root.parent
-    add_companions(source, file.absolute(), root.absolute())
+    add_companions(source, file.absolute(), root.absolute(), stack)
     return source
 
 

@@ -110,7 +110,19 @@ class Recording:
 
     def truth(self) -> Array | None:
         """TUM rows of the left event camera, if the recording has them."""
+        rows = self.poses()
+        if rows is not None and self.truth_doubt:
+            raise RecordingError(self.truth_doubt)
+        return rows
+
+    def poses(self) -> Array | None:
+        """The same, even if `truth_doubt` then says that they may be of another body."""
         return self._source.truth()
+
+    @property
+    def truth_doubt(self) -> str:
+        """Why the poses cannot be taken as the left camera's; empty if they can."""
+        return self._source.truth_doubt
 
     def calibrate(self, rig: Rig) -> None:
         """Checks that `rig` fits and takes the sensors' sizes from it. `chunks` then compares the cameras with it."""
@@ -191,10 +203,9 @@ class Recording:
     def _reader_at(self, from_us: int, watch: StereoWatch | None) -> Reader:
         """Seeks if the clocks run steadily. Otherwise a time can only be found by reading up to it."""
         reader, streams = self._reader(watch), [stream for stream in self._streams() if stream]
-        if from_us > self.first_us and all(stream.is_steady() for stream in streams):
-            firsts_us = [reader.first_us(index) for index in (LEFT, RIGHT, INERTIAL)]
-            skips_us = [max(from_us - first_us - 2 * DISORDER_US, 0) for first_us in firsts_us]
-            reader = self._reader(watch, skips_us)
+        firsts_us = [reader.first_us(index) for index in (LEFT, RIGHT, INERTIAL)]
+        if from_us - min(firsts_us) > SEPARATE_US and all(stream.is_steady() for stream in streams):
+            reader = self._reader(watch, [max(from_us - first_us - 2 * DISORDER_US, 0) for first_us in firsts_us])
         reader.skip(from_us)
         if reader.last_us < from_us:
             raise RecordingError("the recording ends before the given start; give an earlier one")

@@ -29,18 +29,23 @@ class Source:
     imu: Stream | None = None
     rig: Callable[[], Rig | None] = lambda: None
     truth: Callable[[], Array | None] = lambda: None  # TUM rows of the left event camera
+    truth_doubt: str = ""  # set by `truth` if its poses are of some other body than the left camera, or may be
     rig_name: str = "the recording's own calibration"  # where `rig` finds it
     rig_beside: Callable[[], tuple[Rig, Path] | None] = lambda: None  # the calibration in a file nearby
     findings: dict[str, Finding] = field(default_factory=dict)  # by subject; a reader may add to them as it reads
 
     def add_right(self, other: "Source") -> None:
-        """Takes the camera of a second file. From then on the two share their findings."""
+        """Takes the camera of a second file."""
         self.cameras += other.cameras
-        self.findings.update(other.findings)
-        other.findings = self.findings
+        self.share_findings(other)
         if len({camera.name for camera in self.cameras}) == 1:
             for camera, side in zip(self.cameras, ("left", "right")):
                 camera.name += f" ({side})"
+
+    def share_findings(self, other: "Source") -> None:
+        """Makes what another source finds, now and later, part of this one's findings."""
+        self.findings.update(other.findings)
+        other.findings = self.findings
 
     def report(self, kind: str, subject: str, message: str) -> None:
         """Notes a finding, in place of an earlier one of this kind about this subject."""

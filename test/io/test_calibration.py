@@ -5,16 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import cv2
+import dataset_folders
 import event_files as files
 import numpy as np
 import pytest
+import yaml
 
 from esvo_py.cli.options import add_recording_arguments, parameters_from
 from esvo_py.errors import CalibrationError, RecordingError, SettingsError
-from esvo_py.io.calibration import load_rig, write_kalibr
+from esvo_py.io.calibration import load_rig, to_kalibr, write_kalibr
 from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.numerics.geometry import rotation, transform
+from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
 PLAIN = files.plain_rig()
@@ -72,6 +75,7 @@ def test_kalibr_as_people_save_it(tmp_path, change):
         ("-0.1]", "-100.0]", "baseline is 100"),
         ("cam1", "cam0", "'cam0' is given twice"),
         ("cam1", "imu", "two cameras"),
+        ("173.0", "462.0", "principal point"),
         ("0.004", ".inf", "timeshift"),
     ],
 )
@@ -79,6 +83,74 @@ def test_a_faulty_calibration_gets_one_line_that_names_it(tmp_path, old, new, me
     with pytest.raises(CalibrationError, match=f"camchain.yaml.*{message}") as caught:
         load_rig(edited(tmp_path, lambda text: text.replace(old, new)))
     assert "\n" not in str(caught.value)
+
+
+def test_aliases_may_repeat_but_not_multiply(tmp_path):
+    assert_same_pair(load_rig(edited(tmp_path, lambda text: f"{text}a: &a 1\nb: [{'*a, ' * 99}]")))
+    bomb = "".join(f"k{i + 1}: &k{i + 1} [*k{i}, *k{i}]\n" for i in range(8))
+    for more in (f"k0: &k0 [{'1, ' * 1000}]\n{bomb}", "k: &k [*k]"):
+        with pytest.raises(CalibrationError, match="aliases are nested"):
+            load_rig(edited(tmp_path, lambda text, more=more: text + more))
+
+
+def test_openvins_places_each_camera_on_the_imu(tmp_path):
+    chain = to_kalibr(RIG)
+    for camera in chain.values():
+        camera["T_imu_cam"] = np.linalg.inv(camera.pop("T_cam_imu")).tolist()
+        camera.pop("T_cn_cnm1", None)
+    rig = load_rig(edited(tmp_path, lambda _: "%YAML:1.0\n" + yaml.dump(chain)))
+    assert_same_pair(rig)
+    assert np.allclose(rig.T_left_imu, RIG.T_left_imu)
+
+
+@pytest.mark.parametrize(("left", "right"), [("davis/left", "davis/right"), ("cam_a", "cam_b")])
+@pytest.mark.parametrize("exchanged", [False, True])
+def test_rostopic_says_which_of_kalibrs_cameras_is_the_left(tmp_path, left, right, exchanged):
+    backwards = Rig(RIG.right, RIG.left, np.linalg.inv(RIG.T_right_left), RIG.T_right_left @ RIG.T_left_imu)
+    chain = to_kalibr(backwards if exchanged else RIG)
+    for camera, name in zip(chain.values(), (right, left) if exchanged else (left, right)):
+        camera["rostopic"] = f"/{name}/image_raw"
+    path = edited(tmp_path, lambda _: yaml.dump(chain))
+    rows = [(1, f"/{name}/events", "dvs_msgs/msg/EventArray", files.array_message(EVENTS)) for name in (left, right)]
+    with open_recording(files.write_messages(tmp_path / "a", rows)) as recording:
+        rig = rig_for(recording, path)
+    assert_same_pair(rig)
+    assert np.allclose(rig.T_left_imu, RIG.T_left_imu)
+
+
+@pytest.mark.parametrize("model", ["radtan", "equidistant"])
+def test_inivation_dv_xml(tmp_path, model):
+    left, right = replace(PLAIN.left, model=model), replace(PLAIN.right, model=model, distortion=np.ones(4))
+    rig = replace(RIG, left=left, right=right)
+    storage = cv2.FileStorage(str(tmp_path / "stereo.xml"), cv2.FILE_STORAGE_WRITE)
+    for name, camera in zip(("DAVIS346_00000499", "DAVIS346_00000198"), rig.cameras):
+        storage.startWriteStruct(name, cv2.FileNode_MAP)
+        storage.write("camera_matrix", camera.K)
+        storage.write("distortion_coefficients", camera.distortion[:, None])
+        storage.write("image_width", 346)
+        storage.write("image_height", 260)
+        storage.endWriteStruct()
+    storage.write("R", rig.T_right_left[:3, :3].copy())
+    storage.write("T", 1000 * rig.T_right_left[:3, 3:])
+    storage.write("use_fisheye_model", int(model == "equidistant"))
+    storage.release()
+    assert_same_pair(load_rig(tmp_path), rig)
+
+
+def test_dsec_as_downloaded_gets_its_imu(tmp_path):
+    events, imu, name = files.random_events(3000), files.steady_imu(4, files.EPOCH_US - 3_000_000), "zurich_city_04"
+    dataset_folders.write_dsec(tmp_path, events, events, None, RIG, None)
+    for old, new in (("events/left", "events_left"), ("events/right", "events_right"), ("calibration",) * 2):
+        (tmp_path / old).rename(tmp_path / f"{name}_a_{new}")
+    drive, mountings = tmp_path / "lidar_imu/data" / name, tmp_path / "lidar_imu/imu_calibration"
+    for folder in (drive, mountings):
+        folder.mkdir(parents=True)
+    rows = [(sample["t"], "/imu/data", "sensor_msgs/msg/Imu", files.imu_message(sample, True)) for sample in imu]
+    files.write_messages(drive / "lidar_imu.bag", rows)
+    (mountings / "cam0_to_imu0.yaml").write_text(yaml.dump({"T_cam0_imu0": RIG.T_left_imu.tolist()}))
+    with open_recording(tmp_path / f"{name}_a_events_left") as recording:
+        assert np.allclose(rig_for(recording, None).T_left_imu, RIG.T_left_imu)
+        assert np.array_equal(files.gather(recording.chunks())[2], imu[600:])
 
 
 def test_opencv_file_storage(tmp_path):

@@ -129,6 +129,7 @@ FORMATS = {
     "evt3": (prophesee("evt3"), False),
     "dat": (prophesee("dat"), False),
     "converted to hdf5": (converted("a.h5"), True),
+    "converted to ros1": (converted("a.bag"), True),
     "converted to ros2": (converted("a"), True),
 }
 

@@ -1,6 +1,7 @@
 """Public recordings and calibrations give the values that their own tools give."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import yaml
 from event_files import read_all
 
 from esvo_py.cli.main import main
-from esvo_py.errors import CalibrationError
+from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.calibration import load_rig
 from esvo_py.io.recording import open_recording
+from esvo_py.numerics.geometry import from_quaternion
 
 EVT3_BAG = (640, 480), 343474, 125183, 7139845, 9218023, 116731888, 80879209
 # Size, events, ON, first and last time, sums of x and y.
@@ -78,6 +80,18 @@ def test_a_bag_of_poses(real_data, capsys):
     about = json.loads(capsys.readouterr().out)
     assert about["streams"] == []
     assert about["truth"] == pytest.approx({"poses": 6205, "first_us": 36339513459, "last_us": 36965248367}, abs=1)
+
+
+def test_dsecs_poses_are_the_lidars(real_data, tmp_path):
+    """A car drives where its camera looks: along z."""
+    (tmp_path / "pose.bag").symlink_to(next((real_data / "formats/ros1_dsec_pose_bag").iterdir()))
+    with open_recording(tmp_path / "pose.bag") as recording:
+        with pytest.raises(RecordingError, match=r"whose poses.*cam_to_lidar"):
+            recording.truth()
+        (tmp_path / "calibration").symlink_to(real_data / "calibration/dsec_zurich_city_04_a")
+        rows = recording.truth()
+    steps = [from_quaternion(a[4:]).T @ (b[1:4] - a[1:4]) for a, b in pairwise(rows)]
+    assert np.sum(steps, 0) / np.linalg.norm(np.sum(steps, 0)) == pytest.approx((0, 0, 1), abs=0.06)
 
 
 @pytest.mark.parametrize(

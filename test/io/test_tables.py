@@ -1,6 +1,8 @@
 """Events in text, NumPy, HDF5, RAW and AEDAT4 files, as people save them and as they break."""
 
+import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import event_files as files
 import h5py
@@ -11,13 +13,15 @@ from event_files import EPOCH_US, read_all
 from hypothesis import given
 from hypothesis import strategies as st
 
-from esvo_py.errors import CalibrationError, RecordingError
+from esvo_py.errors import CalibrationError, EsvoError, RecordingError
 from esvo_py.io.readers import text
 from esvo_py.io.readers.arrays import as_events
 from esvo_py.io.recording import open_in_memory, open_recording
 from esvo_py.io.source import Source
+from esvo_py.sync.queues import join
 
 EVENTS = files.random_events(400, 0.01, start_us=3811)
+CONVERTED = Path(__file__).parent / "data" / "converted_0.1.0.h5"  # written by that version's `esvo convert`
 # A header, and a row in which s is seconds, q is polarity as -1 or 1, and b is True or False.
 STYLES = {
     "plain": ("", "{t} {x} {y} {p}\n"),
@@ -76,7 +80,9 @@ def test_ambiguous_text_is_refused(tmp_path, row, message):
         read_all(write_text(tmp_path / "a.txt", EVENTS, "", row))
 
 
-@pytest.mark.parametrize("line", ["5000 12 1", "5000 12 x7 1", "5000 1 2 1 9", "nan 1 2 1"])
+@pytest.mark.parametrize(
+    "line", ["5000 12 1", "5000 12 x7 1", "5000 1 2 1 9", "nan 1 2 1", "#DIV/0! 1 2 1", "#N/A,1,2,1"]
+)
 @pytest.mark.parametrize("at", [0, 200])
 def test_a_bad_line_is_named(tmp_path, line, at):
     lines = write_text(tmp_path / "a.txt", EVENTS).read_text().splitlines()
@@ -189,6 +195,55 @@ def test_empty_files_and_rubbish_get_one_line(tmp_path, suffix, length):
     with pytest.raises(RecordingError) as caught:
         read_all(tmp_path / f"a{suffix}")
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["evt21", "legacy"])
+def test_evt21_with_vectors(tmp_path, encoding):
+    row = files.make_events((20_000, 64 + x, 9, 1) for x in (0, 1, 17, 31))
+    events = join([EVENTS, row])
+    assert np.array_equal(read_all(files.write_prophesee(tmp_path / "a.raw", encoding, events))[0], events)
+
+
+def test_metavision_hdf5_is_read_or_its_filter_named(tmp_path):
+    rows = np.rec.fromarrays([EVENTS[name] for name in "xypt"], [("x", "u2"), ("y", "u2"), ("p", "i2"), ("t", "i8")])
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file["CD/events"], file.attrs["geometry"] = rows, "346x260"
+    with open_recording(tmp_path / "a.hdf5") as recording:
+        assert recording.sizes == ((346, 260),)
+        assert np.array_equal(files.gather(recording.chunks())[0], EVENTS)
+    with h5py.File(tmp_path / "b.hdf5", "w") as file:
+        file.create_dataset("CD/events", (9,), rows.dtype, compression=0x8ECF, allow_unknown_filter=True)
+    with pytest.raises(RecordingError, match=r"ECF.*HDF5_PLUGIN_PATH"):
+        open_recording(tmp_path / "b.hdf5")
+
+
+def test_a_file_converted_by_version_0_1_0_opens_whole():
+    with open_recording(CONVERTED) as recording:
+        (*cameras, imu), rig, truth = files.gather(recording.chunks()), recording.rig(), recording.truth()
+        assert (recording.sizes, recording.findings) == (((346, 260),) * 2, [])
+    for side, events in enumerate(cameras):
+        rows = [(EPOCH_US + 300 * k + side, (7 * k + side) % 346, 11 * k % 260, k % 2) for k in range(300)]
+        assert events.tolist() == rows
+    assert np.array_equal(imu, files.steady_imu(0.08))
+    assert np.allclose(rig.T_left_imu, files.plain_rig().T_left_imu)
+    assert np.allclose(truth[:, 1:], [(k, 2 * k, 3 * k, 0, 0, 0, 1) for k in range(5)])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("calibration", {"data": "cam0: [1, 2"}, "calibration in .*line 1"),
+        ("calibration", {"data": np.arange(5)}, "calibration in .*wrong form"),
+        ("truth", {"shape": (10**9, 8), "dtype": "f8", "chunks": True}, "claims 64,000,000,000 bytes"),
+        ("truth", {"data": np.zeros((4, 6))}, "unknown layout"),
+    ],
+)
+def test_a_converted_file_with_a_broken_part_is_refused_in_one_line(tmp_path, name, content, message):
+    with h5py.File(shutil.copy(CONVERTED, tmp_path / "a.h5"), "r+") as file:
+        del file[name]
+        file.create_dataset(name, **content)
+    with open_recording(tmp_path / "a.h5") as recording, pytest.raises(EsvoError, match=message):
+        (recording.truth if name == "truth" else recording.rig)()
 
 
 def test_cut_files(tmp_path):

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from esvo_py.data import IMU, Array
-from esvo_py.errors import RecordingError
-from esvo_py.io.calibration import rig_from_camera_infos
+from esvo_py.errors import CalibrationError, RecordingError
+from esvo_py.io.calibration import from_kalibr, naming, rig_from_camera_infos
+from esvo_py.io.documents import parse_document
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, EventDecoder, decode_imu
 from esvo_py.io.readers.bag_files import START, TIME_US, BagFile, Damaged, decompress, pack_messages, zstd
 from esvo_py.io.readers.ros1 import Ros1File
@@ -31,6 +32,7 @@ SEEK_MARGIN_US = 1_000_000  # a recorder receives events later than they are sta
 BATCH_US = 100_000  # each batch tells the synchroniser one arrival time, so that it can follow the computer's clock
 STEADY_PROBES = 4  # places at which a camera's clock is compared with the recorder's before seeking
 FIRST_PACKETS = 15  # tell a camera's clock, even if a few are stale
+CAMCHAIN_TOPIC = "/calibration/camchain"  # where `esvo convert` keeps what CameraInfo has no place for
 CAMERA_POSES = re.compile(r"left|ground_?truth|^/pose$")  # other poses are a marker's, at an unknown place on the rig
 
 
@@ -190,6 +192,11 @@ class Bag:
                     raise RecordingError(f"a message on {topic} is damaged; copy the bag again") from None
 
     def _rig(self, event_topics: list[str]) -> Rig | None:
+        if CAMCHAIN_TOPIC in self._of_type("std_msgs/msg/String"):
+            for message in islice(self._objects(CAMCHAIN_TOPIC), 1):
+                self._source.rig_name = f"the bag's {CAMCHAIN_TOPIC}"
+                with naming(CAMCHAIN_TOPIC):
+                    return from_kalibr(parse_document(message.data.encode(), CAMCHAIN_TOPIC, CalibrationError))
         topics = [topic.rpartition("/")[0] + "/camera_info" for topic in event_topics]
         infos = [next(self._objects(t), None) for t in topics if t in self._of_type("sensor_msgs/msg/CameraInfo")]
         return rig_from_camera_infos(*infos) if len(infos) == 2 and all(infos) else None
@@ -198,8 +205,13 @@ class Bag:
         topics = [name for name in self._of_type("geometry_msgs/msg/PoseStamped") if CAMERA_POSES.search(name)]
         if not topics:
             return None
-        rows = []
-        for message in self._objects(min(topics, key=lambda name: "odom" in name)):
+        rows, topic = [], min(topics, key=lambda name: (name == "/pose", "odom" in name))
+        if topic == "/pose":
+            self._source.truth_doubt = (
+                "nothing says whose poses are on /pose; if they are DSEC's lidar's, put cam_to_lidar.yaml and "
+                "cam_to_cam.yaml beside the bag, and if the left camera's, rename the topic to /groundtruth/pose"
+            )
+        for message in self._objects(topic):
             stamp, p, q = message.header.stamp, message.pose.position, message.pose.orientation
             rows.append((stamp.sec + stamp.nanosec / 1e9, p.x, p.y, p.z, q.x, q.y, q.z, q.w))
         if not rows:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from esvo_py.data import Array
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io import calibration
 from esvo_py.io.documents import read_document
+from esvo_py.io.dsec import find_near
+from esvo_py.io.readers.bag import open_bag
 from esvo_py.io.readers.text import Table, imu_stream
 from esvo_py.io.results import read_poses
 from esvo_py.io.source import Source
@@ -21,7 +24,7 @@ TUM_VIE_CALIBRATION_A = re.compile(r"loop-floor|mocap-desk|skate-easy")  # the o
 VECTOR_LARGE_SCALE = re.compile(r"corridors|units|school")
 
 
-def add_companions(source: Source, path: Path, root: Path) -> None:
+def add_companions(source: Source, path: Path, root: Path, stack: ExitStack) -> None:
     """`path` is the left camera's file, and `root` the folder of its sequence."""
     own_truth, sequence = source.truth, path.name
     imu_file, imu_us_per_unit, truth = root / "imu.txt", 1e6, partial(_plain_truth, root / "groundtruth.txt")
@@ -30,7 +33,8 @@ def add_companions(source: Source, path: Path, root: Path) -> None:
         sequence = path.name.partition("-events_left")[0]
         unfit = "calibrationB" if TUM_VIE_CALIBRATION_A.search(sequence) else "calibrationA"
         folder = root / f"{sequence}-vi_gt_data" if (root / f"{sequence}-vi_gt_data").is_dir() else root
-        imu_file, imu_us_per_unit, truth = folder / "imu_data.txt", 1.0, partial(_tum_vie_truth, folder, source)
+        imu_file, imu_us_per_unit = folder / "imu_data.txt", 1.0
+        truth = partial(_tum_vie_truth, folder, files, unfit, source)
         if not imu_file.exists() and (root / f"{sequence}-vi_gt_data.tar.gz").exists():
             source.report("archive", "", f"the IMU and the truth are not used; unpack {sequence}-vi_gt_data.tar.gz")
     elif ".synced." in path.name:
@@ -41,11 +45,21 @@ def add_companions(source: Source, path: Path, root: Path) -> None:
 
     def rig_beside() -> tuple[Rig, Path] | None:
         size = source.cameras[0].size if source.cameras else None
-        return calibration.find_rig([file for file in files() if not unfit or unfit not in file.name], size)
+        candidates = [file for file in files() if not unfit or unfit not in file.name]
+        return calibration.find_rig(candidates, size, [camera.name for camera in source.cameras])
 
-    source.rig_beside, source.truth = rig_beside, lambda: rows if (rows := own_truth()) is not None else truth()
+    def any_truth() -> Array | None:
+        if (rows := own_truth()) is None:
+            return truth()
+        return _from_lidar(rows, files(), root, source) if source.truth_doubt else rows
+
+    source.rig_beside, source.truth = rig_beside, any_truth
     if not source.imu and imu_file.exists():
         source.imu = imu_stream(imu_file, imu_us_per_unit, source)
+    elif not source.imu and path.name == "events.h5" and (bag := find_near(root, "lidar_imu.bag")):
+        drive = open_bag([bag], stack)
+        source.imu = drive.imu
+        source.share_findings(drive)
 
 
 def _calibration_files(path: Path, root: Path) -> list[Path]:
@@ -69,12 +83,36 @@ def _plain_truth(path: Path) -> Array | None:
     return read_poses(path) if path.exists() else None
 
 
-def _tum_vie_truth(folder: Path, source: Source) -> Array | None:
-    """The file has the IMU's pose, in microseconds."""
+def _from_lidar(rows: Array, files: list[Path], root: Path, source: Source) -> Array:
+    """The poses that are published for DSEC are its lidar's. Without the files that place it, they stay in doubt."""
+    cameras, lidar = (
+        next((file for file in sorted(files) if file.name == name), None) or find_near(root, name)
+        for name in ("cam_to_cam.yaml", "cam_to_lidar.yaml")
+    )
+    if cameras is None or lidar is None:
+        return rows
+    with calibration.naming(cameras.parent):
+        extrinsics = read_document(cameras, CalibrationError)["extrinsics"]
+        T_rect1_cam1 = transform(calibration.numbers(extrinsics, "R_rect1", 9).reshape(3, 3), np.zeros(3))
+        T_lidar_rect1 = calibration.transform(read_document(lidar, CalibrationError), "T_lidar_camRect1")
+        T_lidar_left = T_lidar_rect1 @ T_rect1_cam1 @ calibration.transform(extrinsics, "T_10")
+    source.truth_doubt = ""
+    return _moved(rows, T_lidar_left)
+
+
+def _tum_vie_truth(folder: Path, files: Callable[[], list[Path]], unfit: str, source: Source) -> Array | None:
+    """The file has the pose of the motion capture's marker, in microseconds."""
     path = folder / "mocap_data.txt"
-    if not path.exists() or (found := source.rig_beside()) is None or (rig := found[0]).T_left_imu is None:
+    if not path.exists() or (found := source.rig_beside()) is None or (T_left_imu := found[0].T_left_imu) is None:
         return None
-    return _moved(path, 1e-6, inverse(rig.T_left_imu), source)
+    rows = _pose_table(path, 1e-6, source)
+    for file in files():
+        if file.name.startswith("mocap-imu-calibration") and unfit not in file.name:
+            with calibration.naming(file):
+                T_imu_marker = calibration.basalt_pose(read_document(file, CalibrationError)["value0"]["T_imu_marker"])
+            return _moved(rows, inverse(T_left_imu @ T_imu_marker))
+    source.truth_doubt = f"{path.name} has the marker's poses; put TUM-VIE's mocap-imu-calibration beside {found[1]}"
+    return rows
 
 
 def _vector_truth(path: Path, scale: str, files: Callable[[], list[Path]], source: Source) -> Array | None:
@@ -89,15 +127,20 @@ def _vector_truth(path: Path, scale: str, files: Callable[[], list[Path]], sourc
     with calibration.naming(found[0].parent):
         T_cam0_body = calibration.transform(read_document(found[0], CalibrationError)["cam0"], key)
         T_cam0_left = calibration.transform(read_document(found[1], CalibrationError)["cam2"], "T_cam0_cam2")
-    return _moved(path, 1.0, inverse(T_cam0_body) @ T_cam0_left, source)
+    return _moved(_pose_table(path, 1.0, source), inverse(T_cam0_body) @ T_cam0_left)
 
 
-def _moved(path: Path, s_per_unit: float, T_body_left: Array, source: Source) -> Array:
-    """TUM rows of the left camera, from a file of the poses of something that carries it."""
+def _pose_table(path: Path, s_per_unit: float, source: Source) -> Array:
     table = Table(path, source)
     if table.width != 8:
         raise RecordingError(f"{path} has {table.width} columns; expected `t x y z qx qy qz qw`")
     table.needed[:] = True
     rows = np.hstack([table.columns(index) for index in range(table.blocks)]).T
+    rows[:, 0] *= s_per_unit
+    return rows
+
+
+def _moved(rows: Array, T_body_left: Array) -> Array:
+    """TUM rows of the left camera, from those of a body that carries it."""
     poses = (transform(from_quaternion(row[4:]), row[1:4]) @ T_body_left for row in rows)
-    return np.array([(t * s_per_unit, *T[:3, 3], *quaternion(T[:3, :3])) for t, T in zip(rows[:, 0], poses)])
+    return np.array([(t, *T[:3, 3], *quaternion(T[:3, :3])) for t, T in zip(rows[:, 0], poses)])

@@ -1,6 +1,7 @@
-"""The HDF5 files of MVSEC, DSEC, TUM-VIE, VECtor and M3ED, and the project's own."""
+"""The HDF5 files of MVSEC, DSEC, TUM-VIE, VECtor, M3ED and Metavision, and the project's own."""
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,11 +12,11 @@ from typing import Any
 import h5py
 import hdf5plugin  # importing it registers Blosc and Zstd, without which DSEC's and VECtor's files open but do not read
 import numpy as np
-import yaml
 
 from esvo_py.data import EVENT, IMU, Array, Chunk
-from esvo_py.errors import RecordingError
-from esvo_py.io.calibration import from_kalibr, make_camera, naming, to_kalibr
+from esvo_py.errors import CalibrationError, RecordingError
+from esvo_py.io.calibration import from_kalibr, kalibr_text, make_camera, naming
+from esvo_py.io.documents import MAX_DOCUMENT_BYTES, parse_document
 from esvo_py.io.readers.columns import BLOCK_ROWS, block_stream, guess_unit, to_events, to_imu, to_us
 from esvo_py.io.source import Source, Stream
 from esvo_py.numerics.geometry import quaternion
@@ -23,6 +24,8 @@ from esvo_py.rig import Rig
 
 SIDES = ("left", "right")
 CACHE_BYTES = 8 << 20  # for each column, so that a large compressed chunk is unpacked once
+ECF_FILTER = 0x8ECF  # Prophesee's compression
+MAX_TRUTH_BYTES = 256 << 20  # poses at 200 Hz for nearly three hours as matrices, or six as rows
 
 
 def open_hdf5(path: Path, stack: ExitStack) -> Source:
@@ -33,6 +36,8 @@ def open_hdf5(path: Path, stack: ExitStack) -> Source:
             return _mvsec(path, file)
         if "prophesee/left/t" in file:
             return _m3ed(path, file)
+        if "CD/events" in file:
+            return _metavision(path, file)
         if "left/t" in file:
             return _own(path, file)
         if "events/t" in file or "t" in file:
@@ -53,7 +58,7 @@ def write_hdf5(path: Path, chunks: Iterable[Chunk], sizes: Iterable[Any], rig: R
                     dataset.resize(len(dataset) + len(records), axis=0)
                     dataset[-len(records) :] = records[field]
         if rig:
-            file["calibration"] = yaml.safe_dump(to_kalibr(rig))
+            file["calibration"] = kalibr_text(rig)
         if truth is not None:
             file["truth"] = truth
     if raw.error:
@@ -161,13 +166,44 @@ def _m3ed(path: Path, file: h5py.File) -> Source:
     return source
 
 
+def _metavision(path: Path, file: h5py.File) -> Source:
+    events = file["CD/events"]
+    if events.id.get_create_plist().get_filter_by_id(ECF_FILTER) and not h5py.h5z.filter_avail(ECF_FILTER):
+        raise RecordingError(
+            f"{path} is compressed with Prophesee's ECF filter; install it (the Metavision SDK, or hdf5_ecf on GitHub) "
+            "and name its folder in HDF5_PLUGIN_PATH, or give the RAW file"
+        )
+    geometry = re.search(r"(\d+)x(\d+)", str(file.attrs.get("geometry")))
+
+    def convert(rows: Array) -> Array:
+        return to_events(rows["t"], rows["x"], rows["y"], rows["p"])
+
+    return Source([_stream(path, path.name, [events], convert, geometry and geometry.groups())])
+
+
+def _whole(path: Path, dataset: h5py.Dataset, most_bytes: int) -> Any:
+    """A dataset's content, unless it claims to be larger than it can be."""
+    if dataset.nbytes > most_bytes:
+        raise RecordingError(f"{dataset.name} in {path} claims {dataset.nbytes:,} bytes; the limit is {most_bytes:,}")
+    return dataset[()]
+
+
 def _own(path: Path, file: h5py.File) -> Source:
     def rig() -> Rig | None:
-        with naming(path):
-            return from_kalibr(yaml.safe_load(file["calibration"][()])) if "calibration" in file else None
+        if "calibration" not in file:
+            return None
+        with _reading(path), naming(where := f"the calibration in {path}"):
+            text = _whole(path, file["calibration"], MAX_DOCUMENT_BYTES)
+            return from_kalibr(parse_document(text, where, CalibrationError))
+
+    def truth() -> Array | None:
+        if "truth" not in file:
+            return None
+        with _reading(path):
+            return np.asarray(_whole(path, file["truth"], MAX_TRUTH_BYTES), float).reshape(len(file["truth"]), 8)
 
     cameras = [_camera(path, file[side], side, file[side].attrs.get("size")) for side in SIDES if side in file]
-    source = Source(cameras, rig=rig, truth=lambda: file["truth"][()] if "truth" in file else None)
+    source = Source(cameras, rig=rig, truth=truth)
     if len(file.get("imu/t", ())):
         source.imu = _stream(path, "imu", [file["imu"][field] for field in ("t", "gyro", "accel")], to_imu)
     return source
@@ -178,6 +214,7 @@ def _truth(path: Path, endings: tuple[str, ...], times: str, to_s: float, poses:
     for other in (path.with_stem(path.stem.removesuffix("_data") + ending) for ending in endings):
         if other.exists():
             with _reading(other), h5py.File(other, "r") as file:
-                stamped = zip(file[times][()] * to_s, to_world(file[poses][()]))
+                stamps, matrices = (_whole(other, file[name], MAX_TRUTH_BYTES) for name in (times, poses))
+                stamped = zip(stamps * to_s, to_world(matrices))
                 return np.array([(t, *T[:3, 3], *quaternion(T[:3, :3])) for t, T in stamped])
     return None

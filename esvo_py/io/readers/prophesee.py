@@ -1,4 +1,4 @@
-"""Prophesee's RAW (EVT2, EVT3) and DAT files: lines that start with `%`, then words."""
+"""Prophesee's RAW (EVT 2.0, 2.1, 3.0) and DAT files: lines that start with `%`, then words."""
 
 import re
 from collections.abc import Iterator
@@ -30,16 +30,19 @@ def open_prophesee(path: Path, stack: ExitStack) -> Source:
         if head[start : start + 2] not in DAT_KINDS:  # the suffix is as often given to text
             return open_text(path, stack)
         encoding, start = "dat", start + 2
-    elif version := re.search(r"% (?:evt |format evt)([23])(?:\.0)?[;\s]", header):
-        encoding = f"evt{version[1]}"
+    elif version := re.search(r"% (?:evt |format evt)(2\.?1|[23])(?:\.0)?[;\s]", header):
+        encoding = f"evt{version[1].replace('.', '')}"
     else:
-        raise RecordingError(f"the header of {path} names neither EVT 2.0 nor EVT 3.0; record in one of them")
+        raise RecordingError(f"the header of {path} names none of EVT 2.0, 2.1 and 3.0; record in one of them")
+    halves_exchanged = encoding == "evt21" and re.search("endianness[ =]legacy", header)  # as the IMX636 sends them
 
     def read(skip_us: int) -> Iterator[Batch]:
         state, packet = encodings.new_state(), np.zeros(1, encodings.PACKET)
         with path.open("rb") as file:
             file.seek(start)
             while data := file.read(BLOCK_BYTES):
+                if halves_exchanged:
+                    data = np.frombuffer(data, np.uint32, len(data) // 8 * 2).reshape(-1, 2)[:, ::-1].tobytes()
                 packet["end"] = len(data)
                 yield Batch(encodings.decode(encoding, np.frombuffer(data, np.uint8), packet, state))
 
