@@ -50,6 +50,7 @@ def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording)
     results.add_findings(recording.findings + pipeline.findings)
     results.note(
         stage_seconds=pipeline.stage_seconds,
+        clocks=recording.clock_summary,
         dropped=pipeline.surfaces.dropped,
         imu_in_use=pipeline.tracker.imu_in_use,
         misalignment_px=pipeline.mapper.misalignment_px,

@@ -105,6 +105,12 @@ class Rig:
         for name, T in (("left-to-right", self.T_right_left), ("IMU", self.T_left_imu)):
             if T is not None and not _is_rigid(T):
                 raise CalibrationError(f"the {name} transform is not a rotation and a translation; check its values")
+        for K, (width, height) in ((camera.K, camera.size) for camera in self.cameras):
+            if not (0 <= K[0, 2] <= width and 0 <= K[1, 2] <= height):
+                raise CalibrationError(
+                    f"the principal point ({K[0, 2]:.1f}, {K[1, 2]:.1f}) lies outside the {width}x{height} sensor; "
+                    "give this camera's calibration, at this resolution"
+                )
         if not 1e-3 <= self.baseline_m <= 10:
             raise CalibrationError(f"the baseline is {self.baseline_m:g} m; expected 0.001 to 10, in metres")
 

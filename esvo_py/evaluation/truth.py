@@ -122,7 +122,7 @@ def _views(path: Path) -> tuple[_View, _View]:
 
 
 def _calibration_beside(truth: Path) -> Path:
-    folder = truth if truth.is_dir() else truth.parent
+    folder = truth if truth.is_dir() and not truth.name.endswith("_disparity_event") else truth.parent
     files = [*folder.glob("cam*"), *folder.glob("*calib*/cam*")]
     found = [file for file in files if file.suffix in SUFFIXES and file.stem.startswith(("cam_to_cam", "camchain"))]
     if len(found) != 1:
@@ -174,13 +174,18 @@ def _mvsec_images(path: Path, raw: bool) -> Iterator[tuple[float, Array]]:
 
 
 def _dsec_folder(path: Path) -> Path | None:
-    """The `disparity` folder that is or is in `path`."""
-    return next((folder for folder in (path / "disparity", path) if (folder / "event").is_dir()), None)
+    """The folder of disparity images that is or is in `path`: `disparity/event`, or as downloaded on its own."""
+    folders = [path / "disparity/event", path / "event", *path.glob("*_disparity_event")]
+    found = [path] if path.name.endswith("_disparity_event") else [folder for folder in folders if folder.is_dir()]
+    if len(found) > 1:
+        raise ResultsError(f"{path} holds the disparity of several sequences; give one, such as {found[0]}")
+    return found[0] if found else None
 
 
 def _dsec_images(folder: Path, rectified: _View, view: _View) -> Iterator[tuple[float, Array]]:
     """DSEC gives rectified disparity alone. For the raw view, each sensor pixel looks up its rectified place."""
-    files, stamps = sorted((folder / "event").glob("*.png")), (folder / "timestamps.txt").read_bytes().split()
+    times = folder.with_name(folder.name.removesuffix("event") + "timestamps.txt")
+    files, stamps = sorted(folder.glob("*.png")), times.read_bytes().split()
     if len(files) != len(stamps) or not all(stamp.isdigit() for stamp in stamps):
         raise ResultsError(
             f"{folder} has {len(files)} images and {len(stamps)} times; expected one time in µs for each"

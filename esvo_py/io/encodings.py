@@ -11,7 +11,6 @@ import numpy as np
 from esvo_py.data import EVENT, Array
 from esvo_py.errors import RecordingError
 from esvo_py.numerics.jit import inline, kernel
-from esvo_py.sync.queues import join  # noqa: F401
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_MESSAGE_EVENTS = 20_000_000

@@ -17,7 +17,7 @@ def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) 
     if len(recording.sizes) < (1 if mono else 2):
         found = f"one camera only ({recording.names[0]})" if recording.names else "no camera"
         raise RecordingError(f"the recording has events from {found}; stereo needs two, so give the other with --right")
-    rig = load_rig(calibration, recording.sizes[0]) if calibration else recording.rig()
+    rig = load_rig(calibration, recording.sizes[0], recording.names) if calibration else recording.rig()
     if rig is None:
         raise CalibrationError("there is no stereo calibration in or beside the recording; give one with --calibration")
     recording.calibrate(rig)

@@ -41,6 +41,7 @@ EMPTY_SUMMARY: dict[str, Any] = {
     "recording": "",
     "settings": {},
     "calibration": {"source": "", "given": None, "estimated": None},
+    "clocks": {},
     "duration_s": 0.0,
     "wall_s": 0.0,
     "stage_seconds": {},

@@ -65,6 +65,7 @@ class Player(EsvoNode):
     def finish(self, results: ResultsWriter) -> None:
         source = rig_source(self._recording, self.parameters.path("calibration"))
         results.note(recording=self.parameters.recording, calibration={"source": source, "given": to_kalibr(self._rig)})
+        results.note(clocks=self._recording.clock_summary)
         results.note(duration_s=self._packets * SLICE_US / 1e6, wall_s=self._wall_s)
 
     def _await_answers(self, most: int) -> None:

@@ -129,6 +129,8 @@ class TimeSurfaceNode(EsvoNode):
         results.note(stage_seconds={"surface": self.stage_seconds})
         if self._intake:
             results.note(dropped=self._intake.surfaces.dropped)
+        if self._intake and not self.parameters.recording:
+            results.note(clocks=self._intake.clock_summary)
         if self._rig and not self.parameters.recording:
             results.note(calibration={"source": self._rig_source, "given": to_kalibr(self._rig)})
 

@@ -97,6 +97,12 @@ def test_dsec_disparity(real_data, tmp_path, capsys, frame):
     assert score["disparity_mae_px"] < 0.05
     assert score["density_percent"] > 80
 
+    for name in ("event", "timestamps.txt"):  # as they are downloaded one by one
+        (sequence / "disparity" / name).rename(tmp_path / f"{sequence.name}_disparity_{name}")
+    for truth in (tmp_path, tmp_path / f"{sequence.name}_disparity_event"):
+        assert main([*command, "--truth", str(truth)]) == 0
+        assert json.loads(capsys.readouterr().out)["depth"] == score
+
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_mvsec_depth_and_poses(real_data, tmp_path, capsys, raw):

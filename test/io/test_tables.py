@@ -80,9 +80,7 @@ def test_ambiguous_text_is_refused(tmp_path, row, message):
         read_all(write_text(tmp_path / "a.txt", EVENTS, "", row))
 
 
-@pytest.mark.parametrize(
-    "line", ["5000 12 1", "5000 12 x7 1", "5000 1 2 1 9", "nan 1 2 1", "#DIV/0! 1 2 1", "#N/A,1,2,1"]
-)
+@pytest.mark.parametrize("line", ["50 12 1", "50 12 x7 1", "50 1 2 1 9", "nan 1 2 1", "#DIV/0! 1 2 1", "#N/A,1,2,1"])
 @pytest.mark.parametrize("at", [0, 200])
 def test_a_bad_line_is_named(tmp_path, line, at):
     lines = write_text(tmp_path / "a.txt", EVENTS).read_text().splitlines()

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from esvo_py.data import EVENT
-from esvo_py.io.encodings import join
 from esvo_py.io.results import read_poses
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Rig
@@ -23,6 +22,7 @@ from esvo_py.ros.main import choose_dds_profile
 from esvo_py.simulation.folder import CALIBRATION, POSES, bag_path, write_simulation
 from esvo_py.simulation.sequences import DAVIS240, SEQUENCES
 from esvo_py.simulation.simulation import START_US, Simulation
+from esvo_py.sync.queues import join
 
 SECONDS = 3
 

@@ -21,6 +21,7 @@ from esvo_py.numerics.geometry import from_quaternion, inverse, quaternion, tran
 from esvo_py.rig import Rig
 
 TUM_VIE_CALIBRATION_A = re.compile(r"loop-floor|mocap-desk|skate-easy")  # the other sequences have B
+DSEC_IMU = "lidar_imu.bag"
 VECTOR_LARGE_SCALE = re.compile(r"corridors|units|school")
 
 
@@ -56,7 +57,7 @@ def add_companions(source: Source, path: Path, root: Path, stack: ExitStack) -> 
     source.rig_beside, source.truth = rig_beside, any_truth
     if not source.imu and imu_file.exists():
         source.imu = imu_stream(imu_file, imu_us_per_unit, source)
-    elif not source.imu and path.name == "events.h5" and (bag := find_near(root, "lidar_imu.bag")):
+    elif path.name == "events.h5" and (bag := find_near(root, DSEC_IMU) or find_near(path.parent, DSEC_IMU)):
         drive = open_bag([bag], stack)
         source.imu = drive.imu
         source.share_findings(drive)
