@@ -1,4 +1,4 @@
-"""The depth methods that `mapper` chooses from, behind one interface."""
+"""Depth images, by the methods that `mapper` chooses from, and the occupancy map that is built from them."""
 
 from importlib import import_module
 from typing import Protocol
@@ -11,15 +11,17 @@ from esvo_py.rig import Rectified
 class DepthMethod(Protocol):
     """Makes depth images from frames. Frames, and the poses of all but a frame's last slice, may be missing."""
 
+    needs_poses: bool  # if not, it is given every frame, and is trusted to show what moves
+
     def step(self, frame: Frame, poses: Poses) -> DepthImage | None:
         """The depth at this frame, if one is due."""
 
 
 def create(name: str, rectified: Rectified, still: bool) -> DepthMethod | None:
-    """None stands for the moving rig's block mapper, whose depth images are drawn from the tracker's own map."""
-    if name == "block" and not still:
+    """None stands for the block mapper, whose depth images are drawn from the tracker's own map when asked for."""
+    if name == "block":
         return None
-    if name in ("rays", "dense") and still:
+    method: DepthMethod = getattr(import_module(f"{__name__}.{name}"), name.title())(rectified)
+    if still and method.needs_poses:
         raise SettingsError(f"the {name} mapper needs a moving rig; with static poses choose block or cooperative")
-    module = "still" if name == "block" else name
-    return getattr(import_module(f"{__name__}.{module}"), module.title())(rectified)
+    return method

@@ -1,24 +1,29 @@
-"""A disparity for each event from a cooperative network (Marr and Poggio 1976; Firouzi and Conradt 2016)."""
+"""A disparity for each event from a cooperative network, in which matches of one disparity support each other."""
 
 import math
 
 import numpy as np
 
 from esvo_py.data import Array, DepthImage, Frame, Poses
-from esvo_py.depth.shared import at_events, clear_peak, pixels_of
+from esvo_py.depth.shared import clear_peak, depth_image, fresh_events, mask_of, median_filter, pixels_of
 from esvo_py.mapping.matching import widest_disparity
 from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
 
-CELL_PX, REACH_CELLS = 8, 2
-COINCIDENCE_S, MEMORY_S = 0.005, 0.15
-EXCITATION, INHIBITION = 2.0, 0.5
-LEAST_SUPPORT, MOST_RIVALRY = 1.0, 0.8
-RADIUS_PX = 4
+CELL_PX, REACH_CELLS = 8, 2  # nodes support each other over 40 px, about the size of a thing at arm's length
+COINCIDENCE_S = 0.005  # how far apart in time two real pixels fire for the same edge
+MEMORY_S = 0.15  # the time constant of a node's activity: longer is steadier, but lags behind an approach
+EXCITATION = 2.0  # the best supported disparity's drive is raised by this multiple of itself
+INHIBITION = 0.5  # of one event's drive, taken evenly from all disparities of its cell
+LEAST_SUPPORT = 1.0  # in events: one alone cannot win
+MOST_RIVALRY = 0.8  # of the best peak, which the second best must stay below
+MEDIAN_RADIUS_PX = 4  # half a cell
 
 
 class Cooperative:
     """Has a node for each cell of the left image and each disparity. It uses no poses."""
+
+    needs_poses = False
 
     def __init__(self, rectified: Rectified) -> None:
         width, height = rectified.size
@@ -39,7 +44,10 @@ class Cooperative:
             self._right_s[(events[:, 3] > 0).astype(int), pixels[:, 1], pixels[:, 0]] = events[:, 2] + end_s
             events, pixels = pixels_of(piece.left, self._rectified.size)
             disparity = cooperate(self._nodes, self._right_s, events, pixels, end_s)
-        return at_events(frame, pixels, disparity, self._rectified, RADIUS_PX, 1)
+        found = np.zeros(frame.left.shape, np.float32)
+        found[pixels[:, 1], pixels[:, 0]] = disparity
+        wanted = mask_of(fresh_events(frame, self._rectified.size)[1], found.shape, 1)
+        return depth_image(frame.t_us, *median_filter(found, wanted, MEDIAN_RADIUS_PX, 1), self._rectified)
 
 
 @kernel

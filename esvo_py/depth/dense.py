@@ -1,150 +1,197 @@
-"""Depth for most pixels: semi-global matching (Hirschmüller 2008) of event images, fused over time and filled in."""
+"""Depth for most pixels: semi-global matching of motion-compensated event images, fused over time and filled in."""
 
 import cv2
 import numpy as np
 
-from esvo_py.data import Array, DepthImage, Frame, Poses
+from esvo_py.data import LEFT, Array, DepthImage, Frame, Poses
 from esvo_py.depth.completion import complete
-from esvo_py.depth.history import POLARITY, U_STEP, V_STEP, History, U, V
-from esvo_py.depth.shared import AGREEMENT_PX, depth_image, fresh_pixels, splat
+from esvo_py.depth.correlation import aggregate, correlate, padded
+from esvo_py.depth.fusion import DepthFilter
+from esvo_py.depth.history import History
+from esvo_py.depth.shared import (
+    AGREEMENT_PX,
+    PEAK_HALF_WIDTH,
+    depth_image,
+    fresh_events,
+    grown,
+    parabola_peak,
+    splat,
+    spread,
+)
 from esvo_py.mapping import matching
-from esvo_py.numerics.geometry import inverse
-from esvo_py.numerics.jit import kernel
+from esvo_py.numerics.jit import inline, kernel
 from esvo_py.rig import Rectified
 
-PERIOD_US, LONGEST_US = 100_000, 300_000
-TRAVEL_BASELINES = 1.0  # a longer way would blur the places where the last depth was wrong
-SPARE_RANGE = 2.0
-REACH_PX, ENOUGH_EVENTS = 7, 200  # a pixel's time window goes back until this many events lie this near
-BLUR_PX, HALF_BRIGHT = 0.7, 0.7  # the count that is drawn at half of full scale
-PROBES, BLOCK_PX, WINDOW_PX = 400, 7, 4.0
-LEAST_BRIGHTNESS, LEAST_TEXTURE, MOST_MISFIT, NOISE = 6, 10, 0.4, 50  # in grey levels and their squares
-FADE, LEAST_WEIGHT = 0.95, 0.05
+PERIOD_US = 100_000  # between images
+LONGEST_US = 1_000_000  # of events in one image: faint texture needs this long to show, and poses drift little in it
+TRAVEL_BASELINES = 1.0  # up to this way, 1 px of error in the last image's disparity blurs an edge by under 1 px
+RAYS_PER_PIXEL = 4  # bounds the cost; more hardly sharpen the images
+BLUR_PX = 0.7  # joins single events into edges
+HALF_BRIGHT = 0.2  # events per pixel that are drawn at half of full scale, so faint texture counts beside outlines
+HALF_BARRIER = 2.0  # events per pixel of an edge that half stops a surface from being filled in across it
+
+PROBES, PROBE_HALF_PX = 400, 7  # block matches that find the nearest thing: their number, and half their side
+CLEAR_SCORE, CLEAR_MARGIN = 0.7, 0.1  # a probe with this correlation, and this lead over its rival, is seldom wrong
+SPARE_SHARE, SPARE_PX = 1.5, 8  # the search goes this much nearer than the probes found anything
+
+COLUMNS, SMALLEST_CELL_PX = 150, 3  # of matching cells: larger ones fatten outlines, smaller ones hold too few events
+NOISE_ENERGY = 2.0  # in brightness to the fourth power: keeps a window with a few stray events from scoring high
+WIDE_CELLS, WIDE_SHARE = 1.5, 0.3  # a wider window gives this share of the score, for texture that is too faint
+STEP_PENALTY, JUMP_PENALTY = 0.2, 2.0  # in correlations: a slope is cheap, and a jump needs two cells' evidence
+LEAST_SCORE, LEAST_MARGIN = 0.25, 0.5  # a cell's own correlation; and its lead over any rival, summed over four paths
+SPECKLE_CELLS, SPECKLE_STEP_PX = 12, 1.5  # one false match spreads over a window of nine cells
+
+WINDOW_PX = 3.0  # the sigma of the Lucas-Kanade window
+NOISE = 0.003  # in brightness squared: the residual that even a perfect match leaves
+CELL_VARIANCE = 2.0  # px², of a cell's match where Lucas-Kanade does no better
+LEAST_BRIGHTNESS = 0.05  # fainter pixels are the blur around an event, not the event
+HALO_PX, HALO_SHARE = 6, 0.1  # a pixel this much fainter than an edge this near has only that edge's disparity
+DRIFT_PX2_S = 1.0  # a good estimate is forgotten after 4 s; successive images share events, so it is generous
 
 
 class Dense:
     """Keeps at most one measured point for each pixel. Filled pixels are made anew for every image."""
 
+    needs_poses = True
+
     def __init__(self, rectified: Rectified) -> None:
         self._rectified, self._history = rectified, History(rectified, LONGEST_US, PERIOD_US)
         self._filled = np.zeros(rectified.size[::-1], np.float32)
-        self._points = np.zeros((4, *self._filled.shape), np.float32)  # u, v, disparity, weight
-        self._T_world_rect = np.eye(4)
-        self._outline: Array = np.empty((0, 2), np.int32)  # of all events so far, as the lens may not fill the image
+        self._filter = DepthFilter(self._filled.shape, rectified.K, rectified.focal_times_baseline, DRIFT_PX2_S)
 
     def step(self, frame: Frame, poses: Poses) -> DepthImage | None:
         """The confidence is exactly 0 at the pixels that were filled in."""
         if not self._history.add(frame, poses):
             return None
-        left, right = self._event_images()
-        pixels = fresh_pixels(frame, self._rectified.size)
-        self._carry(poses[frame.t_us][0])
+        left, right, activity = self._event_images(poses[frame.t_us][1])
+        _, pixels = fresh_events(frame, self._rectified.size)
+        self._filter.predict(frame.t_us, poses[frame.t_us][0])
         if len(pixels):
-            self._outline = cv2.convexHull(np.concatenate([self._outline, pixels])).reshape(-1, 2)
-            fuse(self._points, *_refine(left, right, _semi_global(left, right, pixels)))
-        disparity, weight = self._points[2:]
-        if not weight.any():
-            return None
-        self._filled, trusted = complete(disparity, weight, np.abs(left) / np.float32(127))
-        trusted &= cv2.fillConvexPoly(np.zeros(left.shape, np.uint8), self._outline, (1,)) > 0
-        return depth_image(frame.t_us, self._filled * trusted, self._rectified, weight / (weight + 1))
+            self._filter.update(*_refine(left, right, _semi_global(left, right, _search_range(left, right, pixels))))
+        disparity, variance = self._filter.estimates["disparity"], self._filter.estimates["variance"]
+        variance = np.where(disparity > 0, variance, np.float32(np.inf))
+        if disparity.any():
+            self._filled, trusted = complete(disparity, variance, activity)
+            disparity = self._filled * trusted
+        return depth_image(frame.t_us, disparity, variance, self._rectified)
 
-    def _event_images(self) -> list[Array]:
-        """Left and right as int8, signed by polarity. The last image's depth is close enough to undo the motion."""
-        counts = np.zeros((2, *self._filled.shape), np.float32)
-        newer = np.zeros(counts.shape, np.int16)
-        for age, *sides in self._history.rays(self._filled.size, TRAVEL_BASELINES * self._rectified.baseline_m):
+    def _event_images(self, twist_now: Array) -> list[Array]:
+        """Left and right, from -1 to 1; and the left one without polarity, from 0 to 1.
+
+        The last image's depth is close enough to undo the motion.
+        """
+        counts, pinhole = np.zeros((3, *self._filled.shape), np.float32), self._rectified.pinhole
+        most, furthest_m = RAYS_PER_PIXEL * self._filled.size, TRAVEL_BASELINES * self._rectified.baseline_m
+        for twist, *sides in self._history.rays(most, furthest_m):
             for side, rays in enumerate(sides):
-                count_back(rays, self._filled, side, 1 - age, newer[side], counts[side])
+                accumulate(rays, self._filled, side, twist, twist_now, pinhole, counts)
         blurred = (cv2.GaussianBlur(image, (0, 0), BLUR_PX) for image in counts)
-        return [(127 * image / (np.abs(image) + HALF_BRIGHT)).astype(np.int8) for image in blurred]
-
-    def _carry(self, T_world_rect: Array) -> None:
-        K, T_now_then = self._rectified.K, inverse(T_world_rect) @ self._T_world_rect
-        turn, shift = K @ T_now_then[:3, :3] @ np.linalg.inv(K), K @ T_now_then[:3, 3]
-        self._points = carry(self._points, np.column_stack([turn, shift / self._rectified.focal_times_baseline]))
-        self._T_world_rect = T_world_rect
+        halves = HALF_BRIGHT, HALF_BRIGHT, HALF_BARRIER
+        return [image / (np.abs(image) + half) for image, half in zip(blurred, halves)]
 
 
-def _semi_global(left: Array, right: Array, pixels: Array) -> Array:
-    """Disparities, negative where unknown. Block matching at a few pixels finds the range that is worth searching."""
-    probes, widest = pixels[:: len(pixels) // PROBES + 1].copy(), matching.widest_disparity(left.shape[1])
-    disparity, score, margin = matching.match(left, right, probes, -1, widest, 0, BLOCK_PX).T
-    nearest = np.percentile(np.append(disparity[(score > 0.7) & (margin > 0.1)], 0), 99.5)
-    count = 16 * int(np.ceil(min(SPARE_RANGE * nearest + 2, widest) / 16))
-    matcher = cv2.StereoSGBM.create(
-        0, count, BLOCK_PX, 8 * BLOCK_PX**2, 64 * BLOCK_PX**2, preFilterCap=63, uniquenessRatio=10
-    )
-    matcher.setMode(cv2.STEREO_SGBM_MODE_SGBM_3WAY)
-    matcher.setSpeckleWindowSize(2 * BLOCK_PX**2)
-    matcher.setSpeckleRange(1)
-    # OpenCV leaves out the first `count` columns.
-    wide_left, wide_right = (np.pad(image, ((0, 0), (count, 0))).view(np.uint8) ^ 128 for image in (left, right))
-    return matcher.compute(wide_left, wide_right)[:, count:] / np.float32(16)
+def _search_range(left: Array, right: Array, pixels: Array) -> int:
+    """How many disparities are worth searching, by block matching at a few pixels."""
+    probes, widest = pixels[:: len(pixels) // PROBES + 1].copy(), left.shape[1] // 4
+    a, b = ((127 * image).astype(np.int8) for image in (left, right))
+    disparity, score, margin = matching.match(a, b, probes, -1, widest, 0, PROBE_HALF_PX).T
+    nearest = np.percentile(np.append(disparity[(score > CLEAR_SCORE) & (margin > CLEAR_MARGIN)], 0), 99)
+    return 8 * int(np.ceil(min(SPARE_SHARE * nearest + SPARE_PX, widest) / 8))  # whole vectors of floats
+
+
+def _semi_global(left: Array, right: Array, disparities: int) -> Array:
+    """A disparity for each pixel, the same over a cell, or 0."""
+    (height, width), cell = left.shape, max(round(left.shape[1] / COLUMNS), SMALLEST_CELL_PX)
+    left, right = padded(left, cell), padded(right, cell)
+    every = np.ones(np.floor_divide(left.shape, cell), np.uint8)
+    scores = np.maximum(correlate(left, right, every, cell, disparities, NOISE_ENERGY), 0)
+    wide = scores * np.float32(WIDE_SHARE / (1 - WIDE_SHARE))
+    spread(wide, np.full(every.shape, np.exp(-1 / WIDE_CELLS), np.float32))
+    scores += wide
+    scores *= 1 - WIDE_SHARE
+    disparity = winners(scores, aggregate(scores, STEP_PENALTY, JUMP_PENALTY), cell)
+    sixteenths = (16 * disparity).astype(np.int16)
+    cv2.filterSpeckles(sixteenths, 0, SPECKLE_CELLS, 16 * SPECKLE_STEP_PX)
+    return (disparity * (sixteenths > 0)).repeat(cell, 1).repeat(cell, 0)[:height, :width]
 
 
 def _refine(left: Array, right: Array, coarse: Array) -> tuple[Array, Array]:
-    """One Lucas-Kanade step, since semi-global matching favours whole pixels. Returns disparities and their weights."""
+    """One Lucas-Kanade step at each pixel of an edge. Returns disparities, 0 elsewhere, and their variances."""
     u, v = np.meshgrid(*(np.arange(side, dtype=np.float32) for side in left.shape[::-1]))
-    a, b = left.astype(np.float32), cv2.remap(right.astype(np.float32), u - coarse, v, cv2.INTER_LINEAR)
-    slope_a, slope_b = (cv2.Sobel(image, -1, 1, 0, ksize=1, scale=0.5) * (coarse > 0) for image in (a, b))
+    matched = coarse > 0
+    a, b = left, cv2.remap(right, u - coarse, v, cv2.INTER_LINEAR)
+    slope_a, slope_b = (cv2.Sobel(image, -1, 1, 0, ksize=1, scale=0.5) * matched for image in (a, b))
     slope = (slope_a + slope_b) / 2
-    terms = slope * (slope * coarse + b - a), slope * slope, slope_a * slope_b, (b - a) ** 2, a * a + b * b
-    pull, hold, texture, misfit, energy = (cv2.GaussianBlur(term, (0, 0), WINDOW_PX) for term in terms)
-    fine = pull / (hold + 1e-3)
-    good = (coarse > 0) & (np.abs(fine - coarse) < AGREEMENT_PX) & (np.abs(a) > LEAST_BRIGHTNESS)
-    good &= (texture > LEAST_TEXTURE) & (misfit < MOST_MISFIT * energy)
-    return fine, good * texture / (misfit + NOISE)
+    terms = slope * (slope * coarse + b - a), slope * slope, slope_a * slope_b, (b - a) ** 2 * matched
+    gradient, hessian, texture, residual = (cv2.GaussianBlur(term, (0, 0), WINDOW_PX) for term in terms)
+    fine = gradient / (hessian + 1e-7)
+    variance = (residual + NOISE) / np.maximum(texture, 1e-7)
+    good = (np.abs(fine - coarse) < AGREEMENT_PX) & (variance < CELL_VARIANCE)
+    strength = np.abs(a) / (1 - np.abs(a))  # in proportion to the count of events
+    on_edge = matched & (a * b > LEAST_BRIGHTNESS**2) & (strength > HALO_SHARE * grown(strength, HALO_PX))
+    return np.where(good, fine, coarse) * on_edge, np.where(good, variance, np.float32(CELL_VARIANCE))
 
 
 @kernel
-def count_back(rays: Array, guess: Array, side: int, fade: float, newer: Array, counts: Array) -> None:
-    """Adds events, newest first, where their camera would see them now if the left disparities were `guess`.
+def winners(scores: Array, total: Array, cell: int) -> Array:
+    """Each cell's best disparity. 0 if its own score is low, it has a rival, or it fails the left-right check."""
+    rows, columns, count = scores.shape
+    found = np.zeros((rows, columns), np.float32)
+    claims, claimed = np.empty(columns, np.float32), np.empty(columns, np.float32)
+    for row in range(rows):
+        claims[:] = 0  # for each cell of the right image: the best score that leads to it, and that one's disparity
+        for column in range(columns):
+            sums, best, rival = total[row, column], int(np.argmax(total[row, column])), np.float32(-np.inf)
+            if not (0 < best < min(count - 1, (column - 1) * cell) and scores[row, column, best] > LEAST_SCORE):
+                continue
+            for d in range(count):
+                rival = max(rival, sums[d] if abs(d - best) > PEAK_HALF_WIDTH else rival)
+            if sums[best] - rival > LEAST_MARGIN:
+                found[row, column] = best + parabola_peak(sums[best - 1], sums[best], sums[best + 1])
+                there = column - (best + cell // 2) // cell
+                if scores[row, column, best] > claims[there]:
+                    claims[there], claimed[there] = scores[row, column, best], best
+        for column in range(columns):
+            best = round(found[row, column])
+            if best and abs(claimed[column - (best + cell // 2) // cell] - best) > cell:
+                found[row, column] = 0
+    return found
 
-    Each weighs less for every `newer` one near it, so busy places get short windows and quiet ones long.
+
+@kernel
+def accumulate(
+    rays: Array, guess: Array, side: int, twist: Array, twist_now: Array, pinhole: Array, counts: Array
+) -> None:
+    """Adds events where their camera would see them now, if the left disparities were `guess`.
+
+    An edge's polarity flips with the direction of its motion, so a rig that turns back would cancel its own events.
+    Each event is therefore weighted by the cosine between its motion and one direction, which makes the sum the
+    brightness gradient along that direction. It lies halfway between the rows, along which stereo searches, and the
+    present motion, which most events share. `counts` has those sums for left and right, then the plain left count.
     """
-    height, width = counts.shape
-    for k in range(rays.shape[1] - 1, -1, -1):
-        u, v = rays[U, k], rays[V, k]
+    _, height, width = counts.shape
+    focal, cx, cy, scale = pinhole[0], pinhole[1], pinhole[2], 1 / (pinhole[0] * pinhole[3])
+    for k in range(len(rays)):
+        ray = rays[k]
+        u, v = ray.u, ray.v
         for _ in range(3):
             d = guess[min(max(int(v), 0), height - 1), min(max(int(u), 0), width - 1)]
-            u, v = rays[U, k] + d * rays[U_STEP, k], rays[V, k] + d * rays[V_STEP, k]
+            u, v = ray.u + d * ray.u_step, ray.v + d * ray.v_step
+        x, y, rho = (u - cx) / focal, (v - cy) / focal, max(d, 1) * scale
         u -= side * d
-        if 0 <= u < width - 1 and 0 <= v < height - 1 and newer[int(v), int(u)] < ENOUGH_EVENTS:
-            splat(counts, u, v, rays[POLARITY, k] * fade * (1 - newer[int(v), int(u)] / ENOUGH_EVENTS))
-            for y in range(max(int(v) - REACH_PX, 0), min(int(v) + REACH_PX + 1, height)):
-                for x in range(max(int(u) - REACH_PX, 0), min(int(u) + REACH_PX + 1, width)):
-                    newer[y, np.uint64(x)] += 1
+        if 0 <= u < width - 1 and 0 <= v < height - 1:
+            du, dv = flow_direction(twist, x, y, rho)
+            now_u, now_v = flow_direction(twist_now, x, y, rho)
+            cosine = (du * (abs(now_u) + 1) + dv * (now_v if now_u > 0 else -now_v)) / np.sqrt(2 + 2 * abs(now_u))
+            splat(counts[side], u, v, ray.polarity * cosine)
+            if side == LEFT:
+                counts[2, int(v + 0.5), int(u + 0.5)] += 1
 
 
-@kernel
-def carry(points: Array, P: Array) -> Array:
-    """Moves the points into a new view; P (3, 4) projects (u, v, 1, disparity). The surest keeps a pixel."""
-    _, height, width = points.shape
-    moved = np.zeros_like(points)
-    for j in range(height):
-        for i in range(width):
-            u, v, d, weight = points[0, j, i], points[1, j, i], points[2, j, i], FADE * points[3, j, i]
-            if weight > LEAST_WEIGHT:
-                z = max(P[2, 0] * u + P[2, 1] * v + P[2, 2] + P[2, 3] * d, 1e-6)
-                new_u = (P[0, 0] * u + P[0, 1] * v + P[0, 2] + P[0, 3] * d) / z
-                new_v = (P[1, 0] * u + P[1, 1] * v + P[1, 2] + P[1, 3] * d) / z
-                x, y = round(new_u), round(new_v)
-                if 0 <= x < width and 0 <= y < height and weight > moved[3, y, x]:
-                    moved[0, y, x], moved[1, y, x], moved[2, y, x], moved[3, y, x] = new_u, new_v, d / z, weight
-    return moved
-
-
-@kernel
-def fuse(points: Array, disparity: Array, weight: Array) -> None:
-    """Averages each new measurement with the point that it agrees with; if they differ, the weaker one gives way."""
-    for v in range(weight.shape[0]):
-        for u in range(weight.shape[1]):
-            new, old = weight[v, u], points[3, v, u]
-            if new > LEAST_WEIGHT:
-                change = disparity[v, u] - points[2, v, u]
-                agree = abs(change) < AGREEMENT_PX
-                points[2, v, u] += change * (new / (new + old) if agree else 1.0 * (new > old))
-                points[3, v, u] = new + old if agree else abs(new - old)
-                if new > old:
-                    points[0, v, u], points[1, v, u] = u, v
+@inline
+def flow_direction(twist: Array, x: float, y: float, rho: float) -> tuple[float, float]:
+    """The unit vector along which a still point moves in the image."""
+    dz = twist[4] * x - twist[3] * y - twist[2] * rho
+    du, dv = twist[5] * y - twist[4] - twist[0] * rho - x * dz, twist[3] - twist[5] * x - twist[1] * rho - y * dz
+    length = np.sqrt(du * du + dv * dv) + 1e-9
+    return du / length, dv / length

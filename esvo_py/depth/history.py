@@ -11,8 +11,8 @@ from esvo_py.numerics.geometry import inverse
 from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
 
-# The rows of `cast`'s result. At disparity d, a ray is at (U + d * U_STEP, V + d * V_STEP).
-U, V, U_STEP, V_STEP, POLARITY = range(5)
+# An event's line of sight in the latest view: at disparity d it is at the pixel (u + d * u_step, v + d * v_step).
+RAY = np.dtype([(name, "<f4") for name in ("u", "v", "u_step", "v_step", "polarity")])
 
 
 class History:
@@ -34,28 +34,27 @@ class History:
             self._image_us = frame.t_us
         return due
 
-    def rays(self, most: int, furthest_m: float) -> Iterator[tuple[float, Array, Array]]:
-        """Slice by slice, newest first: its age as a share of `longest_us`, and its left and right rays.
+    def rays(self, most: int, furthest_m: float) -> Iterator[tuple[Array, Array, Array]]:
+        """Slice by slice, newest first: its twist, and its left and right rays.
 
         It ends after `most` rays, or where the camera was `furthest_m` away.
         """
-        newest, T_world_view, _ = self._slices[-1]
-        T_view_world = inverse(T_world_view)
+        T_view_world = inverse(self._slices[-1][1])
         for piece, T_world_rect, twist in reversed(self._slices):
             T_view_rect = T_view_world @ T_world_rect
             if most <= 0 or np.linalg.norm(T_view_rect[:3, 3]) > furthest_m:
                 return
             most -= len(piece.left) + len(piece.right)
-            left = cast(piece.left, T_view_rect, twist, LEFT, self._pinhole)
-            right = cast(piece.right, T_view_rect, twist, RIGHT, self._pinhole)
-            yield (newest.t_us - piece.t_us) / self._longest_us, left, right
+            left = back_project(piece.left, T_view_rect, twist, LEFT, self._pinhole)
+            right = back_project(piece.right, T_view_rect, twist, RIGHT, self._pinhole)
+            yield twist, left, right
 
 
 @kernel
-def cast(events: Array, T_view_rect: Array, twist: Array, side: int, pinhole: Array) -> Array:
-    """Each event's ray (5, n), from where its camera was at the event's own time."""
+def back_project(events: Array, T_view_rect: Array, twist: Array, side: int, pinhole: Array) -> Array:
+    """Each event's RAY, from where its camera was at the event's own time."""
     focal, cx, cy, baseline = pinhole[0], pinhole[1], pinhole[2], pinhole[3]
-    rays, offset = np.empty((5, len(events)), np.float32), side * baseline
+    rays, offset = np.empty(len(events), RAY), side * baseline
     for k in range(len(events)):
         x, y, t = (events[k, 0] - cx) / focal, (events[k, 1] - cy) / focal, events[k, 2]
         wx, wy, wz = twist[3] * t, twist[4] * t, twist[5] * t
@@ -63,6 +62,6 @@ def cast(events: Array, T_view_rect: Array, twist: Array, side: int, pinhole: Ar
         ox, oy, oz = rotate(T_view_rect, offset + twist[0] * t, offset * wz + twist[1] * t, twist[2] * t - offset * wy)
         ox, oy, oz = ox + T_view_rect[0, 3], oy + T_view_rect[1, 3], oz + T_view_rect[2, 3]
         x, y = dx / max(dz, 1e-3), dy / max(dz, 1e-3)
-        rays[U, k], rays[V, k], rays[POLARITY, k] = focal * x + cx, focal * y + cy, events[k, 3]
-        rays[U_STEP, k], rays[V_STEP, k] = (ox - oz * x) / baseline, (oy - oz * y) / baseline
+        rays[k].u, rays[k].v, rays[k].polarity = focal * x + cx, focal * y + cy, events[k, 3]
+        rays[k].u_step, rays[k].v_step = (ox - oz * x) / baseline, (oy - oz * y) / baseline
     return rays

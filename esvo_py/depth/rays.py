@@ -6,25 +6,29 @@ import cv2
 import numpy as np
 
 from esvo_py.data import Array, DepthImage, Frame, Poses
-from esvo_py.depth.history import POLARITY, U_STEP, V_STEP, History, U, V
-from esvo_py.depth.shared import clear_peak, consensus, depth_image, splat
+from esvo_py.depth.history import RAY, History
+from esvo_py.depth.shared import clear_peak, depth_image, median_filter, splat
 from esvo_py.mapping.matching import widest_disparity
 from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
 
-PERIOD_US, LONGEST_US = 200_000, 1_000_000
-RAYS_PER_PIXEL, TRAVEL_BASELINES = 0.8, 3  # a longer way would need finer planes
+PERIOD_US, LONGEST_US = 200_000, 1_000_000  # between images; and of events in one, before the poses drift
+RAYS_PER_PIXEL = 0.8  # bounds the cost; more rays hardly sharpen the peaks
+TRAVEL_BASELINES = 3  # a longer way would need finer planes
 FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart, or 2 % if that is more
-CELL_PX, BLUR_CELLS = 4, 1.25
-LEAST_FOCUS, MOST_RIVALRY = 0.05, 0.45
-WIDEST_PEAK = 10  # planes above half of the best focus
+CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
+LEAST_FOCUS = 0.05  # in rays squared per pixel: noise stays below this
+MOST_RIVALRY = 0.45  # of the best peak, which the second best must stay below
+WIDEST_PEAK = 10  # planes above half of the best focus; a wider peak means that the rays cross too gently
 LEAST_SHARED = 0.4  # of the best focus that the left camera reaches alone
 NEWEST_SHARE = 0.5  # of the left rays, which choose the pixels that get a depth
-RADIUS_PX, FEWEST = 4, 14
+MEDIAN_RADIUS_PX, FEWEST = 4, 14  # pixels that must agree: an edge that crosses the window gives about 18
 
 
 class Rays:
     """The volume of planes stands in the left camera's latest view, and is read along that camera's newest rays."""
+
+    needs_poses = True
 
     def __init__(self, rectified: Rectified) -> None:
         self._rectified, self._history = rectified, History(rectified, LONGEST_US, PERIOD_US)
@@ -38,7 +42,7 @@ class Rays:
             return None
         most, furthest_m = int(RAYS_PER_PIXEL * frame.left.size), TRAVEL_BASELINES * self._rectified.baseline_m
         _, *sides = zip(*self._history.rays(most, furthest_m))
-        left, right = (np.hstack(rays) for rays in sides)
+        left, right = (np.concatenate([piece.view(np.float32) for piece in rays]).view(RAY) for rays in sides)
         cameras = [left, right] if right.size else [left]
         counts = np.zeros((len(cameras), *np.multiply(self._cells, CELL_PX)), np.float32)
         volume, alone = np.empty((self._planes, *self._cells), np.float32), np.zeros(self._cells, np.float32)
@@ -49,8 +53,8 @@ class Rays:
             np.maximum(alone, own, out=alone)
         # What only the left camera sees may still meet a stray edge of the right one, but is less in focus there.
         cells = _disparity(best_planes(volume, np.maximum(LEAST_SHARED * alone, LEAST_FOCUS)))
-        found = draw(left[:, : int(NEWEST_SHARE * left.shape[1])].copy(), cells, *frame.left.shape)
-        return depth_image(frame.t_us, consensus(found, (found > 0).view(np.uint8), RADIUS_PX, FEWEST), self._rectified)
+        found = draw(left[: int(NEWEST_SHARE * len(left))], cells, *frame.left.shape)
+        return depth_image(frame.t_us, *median_filter(found, found > 0, MEDIAN_RADIUS_PX, FEWEST), self._rectified)
 
 
 def _disparity(plane: Array) -> Array:
@@ -62,10 +66,10 @@ def vote(rays: Array, disparity: float, counts: Array) -> None:
     """Adds each ray's polarity where it crosses one plane, so that rays of unrelated edges tend to cancel."""
     height, width = counts.shape
     d = np.float32(disparity)
-    for k in range(rays.shape[1]):
-        u, v = rays[U, k] + d * rays[U_STEP, k], rays[V, k] + d * rays[V_STEP, k]
+    for k in range(len(rays)):
+        u, v = rays[k].u + d * rays[k].u_step, rays[k].v + d * rays[k].v_step
         if 0 <= u < width - 1 and 0 <= v < height - 1:
-            splat(counts, u, v, rays[POLARITY, k])
+            splat(counts, u, v, rays[k].polarity)
 
 
 @kernel
@@ -107,10 +111,10 @@ def best_planes(volume: Array, least: Array) -> Array:
 def draw(rays: Array, cells: Array, height: int, width: int) -> Array:
     """A disparity image of the pixels where rays meet their cell's disparity."""
     image = np.full((height, width), np.nan, np.float32)
-    for k in range(rays.shape[1]):
+    for k in range(len(rays)):
         d = 0.0
         for refined in (False, True):
-            u, v = round(rays[U, k] + d * rays[U_STEP, k]), round(rays[V, k] + d * rays[V_STEP, k])
+            u, v = round(rays[k].u + d * rays[k].u_step), round(rays[k].v + d * rays[k].v_step)
             if not (0 <= u < width and 0 <= v < height and cells[v // CELL_PX, u // CELL_PX] > 0):
                 break
             d = cells[v // CELL_PX, u // CELL_PX]

@@ -1,5 +1,6 @@
 """The depth stage: the mapper's view of each frame in; depth images out. No pose ever waits for it."""
 
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -7,51 +8,75 @@ import numpy as np
 from esvo_py.calibration.alignment import realigned
 from esvo_py.data import Array, DepthImage, MapView, State
 from esvo_py.depth import create
-from esvo_py.depth.drawing import draw_edges
+from esvo_py.depth.block import map_image
+from esvo_py.depth.movers import Movers
+from esvo_py.depth.shared import measured_points
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.numerics.geometry import apply
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
-POINTS_PER_IMAGE = 5000
+POINTS_PER_IMAGE = 5000  # in a cloud: about as many as the block mapper has landmarks
+EARLIER_VIEWS = 2  # motion is judged over this many frames, 100 ms, in which a slow walker crosses a few pixels
+UNPOSED = State.WAITING, State.LOST
 
 
 class DepthStage:
     """`poses` is as for the Mapper. Views may be skipped, so a slow method can run in a thread of its own."""
 
     def __init__(self, rig: Rig, settings: Settings, poses: str) -> None:
-        self._rectified, self._poses = rig.rectified, poses
-        self._method = create(settings.mapper, rig.rectified, still=poses == "static")
-        self._view: MapView | None = None
-        self._image: DepthImage | None = None
-        self._fresh = False
-        self.makes_cloud = self._method is not None and poses != "tracked"  # then there are no landmarks
+        self._rectified, self._static = rig.rectified, poses == "static"
+        self._method = create(settings.mapper, rig.rectified, self._static)
+        self._movers = Movers(rig.rectified)
+        self._views: deque[MapView] = deque(maxlen=EARLIER_VIEWS + 1)  # without a gap in which the pose was unknown
+        self._made: DepthImage | None = None  # the method's latest
+        self._image: DepthImage | None = None  # of the last view, once it has been asked for
+        self.makes_cloud = self._static or (self._method is not None and poses != "tracked")  # there are no landmarks
         self.cloud = Cloud(settings.map_points, rig.baseline_m / 10)
-        self.points = np.empty((0, 3))  # of the last image, in the world
+        self.points = np.empty((0, 3))  # if it makes the cloud: of the last image, in the world
 
     def step(self, view: MapView | None) -> None:
-        """Takes the view of a frame, or None for a frame whose pose is unknown."""
-        self._view, self._fresh = view, view is not None and view.state == State.HOLDING
-        if not (view and view.poses and self._method):
+        """Takes the view of a frame, or None for a frame that cannot be used."""
+        self._image = None
+        if view is None or (self._views and (view.state in UNPOSED) != (self._views[-1].state in UNPOSED)):
+            self._views.clear()
+            self._made = None
+        if view is None:
             return
-        if image := self._method.step(realigned(view.frame, view.row_shift_px), view.poses):
-            self._image, self._fresh = image, True
-            if self.makes_cloud:
-                self._keep_points(image, view.T_world_rect)
+        self._views.append(view)
+        made = None
+        if self._method and (view.poses or not self._method.needs_poses):
+            made = self._method.step(realigned(view.frame, view.row_shift_px), view.poses)
+            self._made = made or self._made
+        if self._static:  # a still rig keeps nothing old
+            self.points = apply(view.T_world_rect, self.seen_points())
+        elif self.makes_cloud and made and view.poses:
+            self.cloud.add(self.points)
+            self.points = apply(view.T_world_rect, measured_points(made, self._rectified, POINTS_PER_IMAGE))
 
     def image(self) -> DepthImage | None:
-        """The depth at the last view, or None if its pose is unknown or the method made no image of it."""
-        if self._view is None:
-            return None
-        if self._method:
-            return replace(self._image, t_us=self._view.frame.t_us) if self._image and self._fresh else None
-        return DepthImage(self._view.frame.t_us, draw_edges(self._view.edges, self._rectified.pinhole))
+        """The depth at the last view, with whatever moves. None if the method has no image due at this frame."""
+        if self._image or not self._views:
+            return self._image
+        view = self._views[-1]
+        if self._method and not self._method.needs_poses:
+            return self._made
+        if still := self._still_image(view):
+            earlier = self._views[0] if len(self._views) > 1 else None
+            self._image = self._movers.join(
+                still, replace(view, frame=realigned(view.frame, view.row_shift_px)), earlier
+            )
+        return self._image
 
-    def _keep_points(self, image: DepthImage, T_world_rect: Array) -> None:
-        """The clouds are made of measured pixels. A still rig keeps nothing old."""
-        if self._poses != "static":
-            self.cloud.add(self.points)
-        v, u = np.nonzero(image.depth > 0 if image.confidence is None else image.confidence > 0)
-        v, u = (index[:: len(index) // POINTS_PER_IMAGE + 1] for index in (v, u))
-        rays = np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(self._rectified.K).T
-        self.points = apply(T_world_rect, rays * image.depth[v, u, None])
+    def seen_points(self) -> Array:
+        """A sample (n, 3) of the measured pixels of `image`, in the rectified left camera's frame."""
+        image = self.image()
+        return measured_points(image, self._rectified, POINTS_PER_IMAGE) if image else np.empty((0, 3))
+
+    def _still_image(self, view: MapView) -> DepthImage | None:
+        """The depth of the still world. It is empty while the pose is unknown, as the view then has no edges."""
+        if self._method and view.poses:
+            return self._made if self._made and self._made.t_us == view.frame.t_us else None
+        if self._made and view.state == State.HOLDING:
+            return replace(self._made, t_us=view.frame.t_us)
+        return map_image(view, self._rectified)

@@ -31,7 +31,7 @@ class Mapper:
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
         self._T_world_odom = np.eye(4)
         self._epoch = self._gaps = self._resurvey_us = 0
-        self._posed: tuple[Frame, State, Poses] | None = None  # the last frame, if its pose is known
+        self._posed: tuple[Frame, State, Poses] | None = None  # what the last frame's view is made of
         self._surveyed = self._swapped = False
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
@@ -40,6 +40,8 @@ class Mapper:
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
         if not self._surveyed and has_edges and len(frame.slices[-1].right):
             self._survey(frame)
+        if self._poses == "tracked" and not self._swapped:  # without a pose, depth still shows what moves
+            self._posed = frame, State.LOST if self._epoch else State.WAITING, {}
         if self._swapped or (self._poses == "tracked" and not self._surveyed):
             return None
         if self._poses == "static":
@@ -60,11 +62,12 @@ class Mapper:
         return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
 
     def view(self) -> MapView | None:
-        """What `depth_stage.step` takes for the last frame; None if that frame's pose is unknown."""
+        """What `depth_stage.step` takes for the last frame; None if the pair is swapped or a given pose is missing."""
         if self._posed is None:
             return None
         (frame, state, poses), T_world_rect = self._posed, self._T_world_odom @ self._T_odom_rect
         edges = self._block.trusted_edges(T_world_rect)
+        edges = edges[:0] if state in (State.WAITING, State.LOST) else edges
         return MapView(frame, state, T_world_rect, poses, edges, self.misalignment_px)
 
     def depth(self) -> DepthImage | None:

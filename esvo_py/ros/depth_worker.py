@@ -2,15 +2,27 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from threading import Lock
 
-from sensor_msgs.msg import CameraInfo, Image
+from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 
-from esvo_py.data import MapView
+from esvo_py.data import Array, MapView
 from esvo_py.depth.stage import DepthStage
+from esvo_py.numerics.geometry import apply
 from esvo_py.ros import cdr
 from esvo_py.ros.node import EsvoNode
 from esvo_py.ros.wire import Parcel, Setup
+
+POINTS_PERIOD_NS = 100_000_000
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The frame in which one view's points are published."""
+
+    points_frame: str
+    T_points_rect: Array
 
 
 class DepthWorker:
@@ -26,8 +38,9 @@ class DepthWorker:
         self._depth = node.create_publisher(Image, "depth/image", 2)
         self._confidence = node.create_publisher(Image, "depth/confidence", 2)
         self._info = node.create_publisher(CameraInfo, "depth/camera_info", 2)
+        self._points, self._points_sent_ns = node.create_publisher(PointCloud2, "points", 1), 0
 
-    def offer(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None) -> None:
+    def offer(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None, outputs: Outputs) -> None:
         """Returns at once. Raises what an earlier view raised."""
         for job in list(self._jobs):
             if job.cancel():  # it had not begun
@@ -37,7 +50,7 @@ class DepthWorker:
             else:
                 continue
             self._jobs.remove(job)
-        self._jobs.append(self._thread.submit(self._work, setup, stage, frame, view))
+        self._jobs.append(self._thread.submit(self._work, setup, stage, frame, view, outputs))
 
     def wait(self) -> None:
         """Returns when all that was offered is done."""
@@ -45,9 +58,11 @@ class DepthWorker:
         for job in jobs:
             job.result()
 
-    def _work(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None) -> None:
+    def _work(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None, outputs: Outputs) -> None:
         results, rectified, began_s = self._node.results, setup.rig.rectified, time.thread_time()
         watched = [publisher.get_subscription_count() for publisher in (self._depth, self._confidence)]
+        points_due = abs(frame.stamp_ns - self._points_sent_ns) >= POINTS_PERIOD_NS
+        watched.append(points_due and self._points.get_subscription_count())
         with self.busy:
             stage.step(view)
             depth = stage.image() if any(watched) or (results and results.wants_depth(frame.t_us)) else None
@@ -56,6 +71,9 @@ class DepthWorker:
             self._depth.publish(cdr.image(frame.stamp_ns, setup.rect_frame, depth.depth))
         if depth and watched[1] and depth.confidence is not None:
             self._confidence.publish(cdr.image(frame.stamp_ns, setup.rect_frame, depth.confidence))
+        if depth and watched[2]:
+            points, self._points_sent_ns = apply(outputs.T_points_rect, stage.seen_points()), frame.stamp_ns
+            self._points.publish(cdr.cloud(frame.stamp_ns, outputs.points_frame, points))
         if self._info.get_subscription_count():
             self._info.publish(cdr.camera_info(frame.stamp_ns, setup.rect_frame, rectified.size, rectified.K))
         if results:

@@ -13,14 +13,13 @@ import numpy as np
 from sensor_msgs.msg import PointCloud2
 from std_srvs.srv import Trigger
 
-from esvo_py.data import FRAME_US, Array, Finding, Motion, State
+from esvo_py.data import FRAME_US, Array, Finding, MapView, Motion, State
 from esvo_py.errors import EsvoError
 from esvo_py.io.results import write_map
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.mapping.stage import Mapper
-from esvo_py.numerics.geometry import apply, inverse
 from esvo_py.ros import cdr
-from esvo_py.ros.depth_worker import DepthWorker
+from esvo_py.ros.depth_worker import DepthWorker, Outputs
 from esvo_py.ros.follower import Follower
 from esvo_py.ros.node import LATCHED
 from esvo_py.ros.robot_poses import RobotPoses
@@ -29,7 +28,7 @@ from esvo_py.ros.wire import Anchor, Parcel, Setup
 from esvo_py.settings import LIVE_POSES
 
 PATIENCE_NS = 150_000_000  # for a frame's poses
-POINTS_PERIOD_NS, MAP_PERIOD_NS = 100_000_000, 2_000_000_000
+MAP_PERIOD_NS = 2_000_000_000
 QUEUED_FRAMES = 16
 
 
@@ -48,9 +47,8 @@ class MappingNode(Follower):
         self._anchor: Anchor | None = None
         self._R_level = np.eye(3)
         self._posed, self._stepped_s = False, 0.0
-        self._stamp_ns = self._points_sent_ns = self._map_sent_ns = self._map_listeners = 0
+        self._stamp_ns = self._map_sent_ns = self._map_listeners = 0
 
-        self._points = self.create_publisher(PointCloud2, "points", 1)
         self._map = self.create_publisher(PointCloud2, "map", LATCHED)
         self._depth = DepthWorker(self)
         self._send_edges = self.internal_sender("edges", LATCHED)
@@ -154,7 +152,7 @@ class MappingNode(Follower):
             self.slam.send(frame, self._mapper.keyframe, self._R_level)
         with self.timed():
             view = self._mapper.view()
-        self._depth.offer(setup, self._mapper.depth_stage, frame, view)
+        self._depth.offer(setup, self._mapper.depth_stage, frame, view, self._outputs(setup, view))
         if self.parameters.lockstep:
             self._depth.wait()
         if self.results and self._given:
@@ -163,21 +161,15 @@ class MappingNode(Follower):
                     self.results.add_motion(motion)
         if self._posed:
             self._stamp_ns = frame.stamp_ns
-            self._publish_points(setup, motions)
         self._stepped_s = time.monotonic()
 
-    def _publish_points(self, setup: Setup, motions: Sequence[Motion]) -> None:
+    def _outputs(self, setup: Setup, view: MapView | None) -> Outputs:
         """Where another node owns the robot's TF, our world is not linked to it, but the camera is."""
-        given, stamp_ns = self.parameters, self._stamp_ns
-        if abs(stamp_ns - self._points_sent_ns) < POINTS_PERIOD_NS or not self._points.get_subscription_count():
-            return
-        self._points_sent_ns, points = stamp_ns, self._local_points()
-        T_map_world = self.slam.T_map_world
-        if T_map_world is not None and (given.poses or (given.publish_tf and given.publish_map_tf)):
-            self._points.publish(cdr.cloud(stamp_ns, self._world_frame(setup), apply(T_map_world, points)))
-        else:
-            seen = apply(inverse(motions[-1].T_world_left), points)
-            self._points.publish(cdr.cloud(stamp_ns, setup.left_frame, seen))
+        given, T_map_world = self.parameters, self.slam.T_map_world
+        linked = given.poses or (given.publish_tf and given.publish_map_tf)
+        if view and view.state != State.WAITING and T_map_world is not None and linked:
+            return Outputs(self._world_frame(setup), T_map_world @ view.T_world_rect)
+        return Outputs(setup.left_frame, setup.rig.rectified.T_left_rect)
 
     def _world_frame(self, setup: Setup) -> str:
         return setup.odom_frame if self.parameters.poses in LIVE_POSES else setup.map_frame

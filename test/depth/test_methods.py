@@ -89,7 +89,7 @@ def test_completion_extends_a_floor_to_the_wall_and_keeps_a_thin_pole():
     truth = np.maximum(5, 0.15 * (v - 60))
     truth[20:80, 201] = 15
     weight = ((u % 20 == 1) & ((v < 80) | (v > 150))).astype(np.float32)
-    filled, trusted = complete(truth * weight, weight, weight)
+    filled, trusted = complete(truth * weight, np.where(weight > 0, 0.1, np.inf).astype(np.float32), weight)
     assert np.mean(np.abs(filled - truth) < 0.5) > 0.95
     assert filled[20:80, 201] == pytest.approx(15, abs=1)
     assert trusted[weight > 0].all()
@@ -133,9 +133,10 @@ def test_methods_work_while_tracking(mapper):
     assert np.median(errors) < (1 if mapper == "cooperative" else 0.6)
 
 
-@pytest.mark.parametrize("mapper", ["rays", "dense", "cooperative"])
+@pytest.mark.parametrize("mapper", ["block", "rays", "dense", "cooperative"])
 def test_silence_gives_no_depth(mapper):
     _, images = along_true_poses(mapper, lambda chunk: replace(chunk, left=chunk.left[:1], right=NOTHING))
+    assert len(images) >= 3
     assert not any(np.isfinite(image.depth).any() for image in images)
 
 
