@@ -24,6 +24,10 @@ class Follower(EsvoNode):
         raise NotImplementedError
 
     def tick(self) -> None:
+        self.update_setup()
+
+    def update_setup(self) -> None:
+        """Call after taking parcels, too: they may be of a calibration that has only just been announced."""
         for raw, _ in take(self._setups):
             if raw != self._raw_setup:
                 setup = unpack(raw)

@@ -25,6 +25,9 @@ NODES = {
     "player": "Player",
 }
 ALL = "all"
+# Fast DDS keeps twice its shared-memory segment resident, so each process gets room only for what it sends at once:
+# at 1280x720, frames of 2.5 MB and two images; depth, confidence and a cloud of 6 MB; or, from `tracking`, a path.
+SEGMENT_MB = {"player": 16, "time_surface": 16, "tracking": 2, "mapping": 16, "slam": 8, ALL: 16}
 BAD_INPUT = 2  # the exit status after which a restart would not help
 PROFILE_VARIABLES = "FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE"  # up to Jazzy, and after it
 JAZZY_RCLPY = 7
@@ -39,7 +42,7 @@ def main(name: str | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     sys.setswitchinterval(SWITCH_S)
-    choose_dds_profile()
+    choose_dds_profile(SEGMENT_MB[name])
     reclaim_shared_memory()
     if name in ("mapping", "slam"):
         os.nice(5)  # a late map costs little, a late pose much
@@ -92,11 +95,12 @@ def _run(nodes: list[Any]) -> None:
         run.result()
 
 
-def choose_dds_profile() -> None:
+def choose_dds_profile(segment_mb: int = SEGMENT_MB[ALL]) -> None:
     """Makes room for large messages, unless the user has a profile of their own or has turned discovery off."""
     reach = os.environ.get(RANGE_VARIABLE)
     if reach == "OFF" or any(map(os.environ.get, PROFILE_VARIABLES)):
         return
+    os.environ["ESVO_SEGMENT_BYTES"] = str(segment_mb << 20)  # the profiles read it
     local = reach == "LOCALHOST" or os.environ.get("ROS_LOCALHOST_ONLY") == "1"
     profile = Path(__file__).with_name("local.xml" if local else "network.xml")
     os.environ[PROFILE_VARIABLES[int(version("rclpy").split(".")[0]) > JAZZY_RCLPY]] = str(profile)

@@ -79,6 +79,7 @@ class MappingNode(Follower):
 
     def work(self) -> None:
         frames = self.parcels(self._frames)
+        self.update_setup()
         self._waiting.extend(frames)
         self._newest = frames[-1][0] if frames else self._newest
         if self._given:
@@ -92,6 +93,8 @@ class MappingNode(Follower):
         due = [k for k, (frame, came_ns) in enumerate(self._waiting) if came_ns < overdue_ns or self._covered(frame)]
         frames = [self._waiting.popleft() for _ in range(due[-1] + 1 if due else 0)]
         for frame, _ in frames if lockstep else frames[-1:]:
+            if frame.content.left.shape[::-1] != self.setup.rig.rectified.size:
+                continue  # it is of the calibration before
             self.dropped["shed frames"] += self.follow(self.setup, frame, FRAME_US)
             self._step(self.setup, frame)
 

@@ -6,8 +6,8 @@
     <transport_descriptor>
       <transport_id>memory</transport_id>
       <type>SHM</type>
-      <segment_size>33554432</segment_size>
-      <maxMessageSize>8388608</maxMessageSize>
+      <segment_size>${ESVO_SEGMENT_BYTES}</segment_size>
+      <maxMessageSize>2097152</maxMessageSize>
     </transport_descriptor>
     <transport_descriptor>
       <transport_id>udp</transport_id>

@@ -29,7 +29,7 @@ try:
 except ImportError:  # every robot has it, but it has no wheel
     TFMessage = None
 
-TICK_S = 0.05  # how often services and slow topics are looked at
+TICK_S = 0.1  # how often services and slow topics are looked at
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 ALL_LATCHED = QoSProfile(depth=100, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
@@ -129,6 +129,7 @@ class EsvoNode(Node):
 
     def run(self) -> None:
         """Spins while `running`, then handles what is left and writes the results."""
+        self.get_logger().info("started")  # rclpy's first message takes 0.1 s, which later would cost events
         try:
             self.spin()
         finally:

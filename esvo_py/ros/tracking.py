@@ -56,6 +56,7 @@ class TrackingNode(Follower):
 
     def work(self) -> None:
         began_s, backlog = time.monotonic(), self.parcels(self._slices)
+        self.update_setup()
         if not self.setup:
             return
         self._take_maps(self.setup)

@@ -55,51 +55,50 @@ CLASSES: dict[str, Any] = {
     cls.__name__: cls for cls in (Setup, Parcel, Anchor, Rig, Camera, Slice, Frame, Motion, Quality, EdgeMap, Keyframe)
 }
 FIELDS = {cls: [spec.name for spec in fields(cls)] for cls in CLASSES.values()}
+STATE_FIELDS = {cls: [place for place, spec in enumerate(fields(cls)) if spec.type is State] for cls in FIELDS}
 DTYPES = [IMU, EDGE, *map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<i8", "<f4", "<f8"))]
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 HEAD = struct.Struct("<4s8xII")  # CDR's marker, an empty layout, the size of all that follows, the outline's size
+ALIGNMENT = 8  # bytes, of each array
 
 
 def pack(value: Any) -> bytes:
-    """The serialised message for a listed class, an array, a plain value or a tuple of these."""
+    """The serialised message for a listed class, an array, a plain value or a sequence of these."""
     blocks: list[Any] = []
 
     def outline_of(item: Any) -> Any:
+        """JSON's encoder, which is compiled, does the walking, and asks only about what it does not know."""
         if isinstance(item, np.ndarray):
-            blocks.extend((np.ascontiguousarray(item).reshape(-1).view(np.uint8), bytes(-item.nbytes % 8)))
-            return ["array", DTYPES.index(item.dtype), item.shape]
-        if isinstance(item, tuple | list):
-            return ["tuple", *map(outline_of, item)]
-        if type(item) in FIELDS:
-            return [type(item).__name__, *(outline_of(getattr(item, name)) for name in FIELDS[type(item)])]
-        if isinstance(item, State):
-            return ["State", item.value]
-        return item.item() if isinstance(item, np.generic) else item
+            blocks.extend((np.ascontiguousarray(item), bytes(-item.nbytes % ALIGNMENT)))
+            return {"array": (DTYPE_CODES[item.dtype], item.shape)}
+        if isinstance(item, np.generic):
+            return item.item()
+        return {type(item).__name__: [getattr(item, name) for name in FIELDS[type(item)]]}
 
-    outline = json.dumps(outline_of(value)).encode()
-    outline += b" " * (-(HEAD.size + len(outline)) % 8)
-    size = 4 + len(outline) + sum(map(len, blocks))
+    outline = json.JSONEncoder(default=outline_of, check_circular=False, separators=(",", ":")).encode(value).encode()
+    outline += b" " * (-(HEAD.size + len(outline)) % ALIGNMENT)
+    size = 4 + len(outline) + sum(block.nbytes + len(padding) for block, padding in zip(blocks[::2], blocks[1::2]))
     return b"".join((HEAD.pack(b"\0\1\0\0", size, len(outline)), outline, *blocks))
 
 
 def unpack(raw: bytes) -> Any:
-    """The inverse of `pack`."""
+    """The inverse of `pack`. A sequence that is a field of a class comes back as a tuple, and any other as a list."""
     buffer, offset = bytearray(raw), 0  # numba would compile every kernel again for read-only arrays
 
-    def build(outline: Any) -> Any:
+    def build(pairs: list[tuple[str, Any]]) -> Any:
         nonlocal offset
-        if not isinstance(outline, list):
-            return outline
-        kind, *parts = outline
+        ((kind, parts),) = pairs
         if kind == "array":
             array: Array = np.ndarray(parts[1], DTYPES[parts[0]], buffer, offset)
-            offset += array.nbytes + -array.nbytes % 8
+            offset += array.nbytes + -array.nbytes % ALIGNMENT
             return array
-        if kind == "tuple":
-            return tuple(map(build, parts))
-        return State(*parts) if kind == "State" else CLASSES[kind](*map(build, parts))
+        cls = CLASSES[kind]
+        for place in STATE_FIELDS[cls]:
+            parts[place] = State(parts[place])
+        return cls(*[tuple(part) if type(part) is list else part for part in parts])
 
     try:
         offset = HEAD.size + HEAD.unpack_from(raw)[2]
-        return build(json.loads(raw[HEAD.size : offset]))
+        return json.JSONDecoder(object_pairs_hook=build).decode(raw[HEAD.size : offset].decode())
     except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
         raise RecordingError("a message on an internal topic is unreadable; run one version on all hosts") from error
