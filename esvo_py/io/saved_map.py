@@ -17,11 +17,10 @@ from esvo_py.slam import edgelets, retrieval
 from esvo_py.slam.place_map import PlaceMap
 from esvo_py.slam.places import Place
 from esvo_py.slam.pose_graph import Constraint, Kind
-from esvo_py.slam.stage import Slam
+from esvo_py.slam.stage import MOST_SHOWN, Slam
 
 FORMAT_VERSION = 1
 MAX_MB = 400  # a full map with the largest cloud that the settings allow takes 240
-MOST_SHOWN = 200  # loops and places, in summary.json for the report
 MAX_RIG_RATIO = 4.0  # of focal length times baseline; beyond it, one rig has no depth where the other has its edges
 
 # Each place owns the next so many rows of these arrays. An entry is an empty array of the right type and shape.
@@ -47,7 +46,7 @@ def write_slam_results(results: ResultsWriter, slam: Slam, R_level: Array) -> No
     if slam.corrects:
         t_us, T_map_world = slam.corrections()
         results.correct(t_us, T_level_map @ T_map_world, apply(T_level_map, slam.points()))
-    lines = apply(T_level_map, edgelets.evenly(slam.loop_lines(), MOST_SHOWN))
+    lines = apply(T_level_map, slam.loop_lines())
     place_map = slam.map_to_save(R_level)
     places = place_map.poses(place_map.places)[:, :3, 3] if slam.localised else np.empty((0, 3))
     shown = {"loop_lines": lines, "place_positions": edgelets.evenly(places, MOST_SHOWN)}

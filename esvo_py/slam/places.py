@@ -63,7 +63,7 @@ class PlaceBuilder:
 
     def add_points(self, points: Array) -> None:
         """Takes in cloud points (n, 3) that are given in the world."""
-        self._cloud.append(points)
+        self._cloud.append(points[np.isfinite(points).all(1)])
 
     def points(self) -> Array:
         """This place's share of the cloud, (n, 3) in the world."""
@@ -88,11 +88,12 @@ class PlaceBuilder:
     def _best_edgelets(self) -> Array:
         edgelets, depth_m = np.concatenate(self._edgelets), self.depth_m
         certain = np.linalg.norm(edgelets[:, el.DEPTH_SIGMA], axis=1) < WORST_DEPTH_SIGMA * depth_m
-        return el.thinned(edgelets[certain], VOXEL * depth_m, MOST_EDGELETS)
+        return el.thinned(edgelets[certain & np.isfinite(edgelets).all((1, 2))], VOXEL * depth_m, MOST_EDGELETS)
 
 
 def _upright(up: Array) -> Array:
     """T_rect_place. A camera that looks steeply up or down takes its heading from its rows."""
+    up = up / np.linalg.norm(up)
     left = np.cross(up, (0, 0, 1))
     if np.linalg.norm(left) < 0.5:
         left = up * up[0] - (1, 0, 0)

@@ -84,8 +84,8 @@ def warm_up() -> None:
 
 def _around(query: Array, target: Array, margin_m: float) -> Array:
     """The part of the target that is in the query's bounding box, or within a margin of it."""
-    low, high = query[:, POSITION].min(0) - margin_m, query[:, POSITION].max(0) + margin_m
-    return target[((target[:, POSITION] > low) & (target[:, POSITION] < high)).all(1)]
+    low, high = query[:, POSITION].min(0, initial=np.inf), query[:, POSITION].max(0, initial=-np.inf)
+    return target[((target[:, POSITION] > low - margin_m) & (target[:, POSITION] < high + margin_m)).all(1)]
 
 
 @kernel

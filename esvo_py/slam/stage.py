@@ -21,6 +21,7 @@ RECENT_PLACES = 6  # may share landmarks with the present, so a match with one o
 ODOMETRY_SIGMAS = 0.006, np.radians(0.25)  # from place to place, in depths and radians; measured in bare corridors
 GUESS_SIGMAS = 10.0, 1.0  # across a loss of tracking: no information to speak of
 BLIND_POWER = 6  # of the variance: an IMU's error in position grows with the cube of the time
+MOST_SHOWN = 200  # loops or places, in a report
 PLACES_PER_SOLVE = 25  # on a known path, a map of n places is solved whole at every (n / 25)th loop
 
 
@@ -59,6 +60,7 @@ class Slam:
         self._found = False  # some of this run has been recognised in the saved map
         self._hinted = False  # `hint` has been called
         self._displaced = False  # and it has cut the path, so the next place begins a piece
+        self._refused = False  # the last place that a search recognised contradicts the odometry
         self._full = False
 
     def step(self, keyframe: Keyframe) -> None:
@@ -113,9 +115,9 @@ class Slam:
         return t_us[since:], np.array(poses).reshape(-1, 4, 4)
 
     def loop_lines(self) -> Array:
-        """For each loop, the camera and the place that it recognised, (n, 2, 3) in the map."""
-        places = self.map.places
-        ends = [(self._T_map_camera(v), places[v.loop_to].T_map_place) for v in self._visits if v.loop_to is not None]
+        """For an even sample of the loops, the camera and the place that it recognised, (n, 2, 3) in the map."""
+        places, visits = self.map.places, self._visits[:: self.loops // MOST_SHOWN + 1]
+        ends = [(self._T_map_camera(v), places[v.loop_to].T_map_place) for v in visits if v.loop_to is not None]
         return np.array(ends).reshape(-1, 2, 4, 4)[:, :, :3, 3]
 
     def mapped_places(self) -> list[int]:
@@ -156,6 +158,9 @@ class Slam:
         elif not self.localised:
             what = "the saved map was not recognised again after a loss of tracking, a restart or a new initial pose"
             found.append(Finding("not_localised", f"{what}, so the poses since then are only guessed"))
+        if self._refused:
+            what = "a place was recognised far from where the odometry puts it, and was not believed"
+            found.append(Finding("loop_refused", f"{what}; either two places look the same, or the path is wrong"))
         if self._full:
             what = f"the map has reached {MOST_PLACES} places, so no loop can be closed with a later one"
             found.append(Finding("map_full", f"{what}; map the area in parts"))
@@ -218,10 +223,12 @@ class Slam:
         newest, following = loops[-1], self._detector.following
         if self._piece(newest.a) != self._piece(newest.b):
             self._join(newest)
-        self.map.constraints += loops
-        self._new_loops = [loop for loop in self._new_loops if loop.b in self._recent] + loops
+        fresh = [loop for loop in loops if loop not in self._new_loops]
+        self.map.constraints += fresh
+        self._new_loops = [loop for loop in self._new_loops if loop.b in self._recent] + fresh
         self._unsolved += 1
         self._solve(whole=not following or self._unsolved * PLACES_PER_SOLVE > len(self.map.places))
+        self._refused = newest in self.map.broken and not following
         if newest not in self.map.broken:
             self._detector.confirm()
             self.loops += len(loops)

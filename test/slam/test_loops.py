@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import corridors
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from esvo_py.evaluation.trajectory import poses_at
 from esvo_py.io.results_streams import within_gaps
 from esvo_py.numerics.geometry import R_BODY_OPTICAL, apply, inverse, moved, transform
 from esvo_py.settings import Settings
-from esvo_py.slam import stage
+from esvo_py.slam import loop_detector, stage
 from esvo_py.slam.stage import Slam
 
 SCENE = building()
@@ -54,6 +56,35 @@ def test_without_a_loop_nothing_is_corrected(lap):
     for slam in (drive(SCENE, 0, LAP_M - 6).through(), lap.through(close_loops=False)):
         assert not slam.corrects
         assert np.allclose(slam.corrections()[1], np.eye(4))
+
+
+def test_drift_far_beyond_the_expected_is_corrected_once_several_loops_agree():
+    run = drive(SCENE, 0, LAP_M + 12, drift=5)
+    slam = run.through()
+    a_lap_ago = -1 - round(LAP_M / corridors.STEP_M)
+    before, after = (np.linalg.norm(path[-1] - path[a_lap_ago]) for path in (run.positions(), run.positions(slam)))
+    assert before > 2.5
+    assert after < 0.1
+    assert len(set(slam.map.constraints)) == len(slam.map.constraints)
+
+
+def test_a_recognition_that_the_odometry_rules_out_is_refused_and_reported(monkeypatch):
+    first, twin = drive(SCENE, 0, 10, drift=0), drive(SCENE, 2, 9, drift=0, seed=1)
+    T_world_twin = first.keyframes[-1].T_world_rect @ inverse(twin.keyframes[0].T_world_rect)
+    later = [replace(k, t_us=k.t_us + 10**7, T_world_rect=T_world_twin @ k.T_world_rect) for k in twin.keyframes]
+    run = replace(first, keyframes=first.keyframes + later)
+    monkeypatch.setattr(loop_detector, "WORST_DRIFT", 1.0)  # or it would not even be looked for
+    slam = run.through()
+    assert kinds(slam) == ["loop_refused"]
+    assert np.allclose(run.positions(slam), run.positions(), atol=1e-3)
+
+
+def test_keyframes_without_edges_do_no_harm(lap, mapped):
+    run = drive(SCENE, 10, 24, seed=1)
+    run.keyframes[30:37] = [replace(k, edges=k.edges[:0]) for k in run.keyframes[30:37]]
+    run.keyframes[40].edges["slope"][0] = np.nan
+    slam = run.through(mapped.map)
+    assert run.errors_m(slam, lap).max() < 0.15
 
 
 def test_identical_doors_alone_close_no_loop():
