@@ -54,6 +54,7 @@ setup(
             *(f"ros-{name}==5.5.1; {HAS_WHEELS}" for name in ROS_MESSAGES),
         ],
         "messages": ["catkin-pkg", "setuptools<80", *(f"ros-{name}; {HAS_WHEELS}" for name in MESSAGE_GENERATORS)],
+        "rerun": ["rerun-sdk>=0.47"],
         "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
     },
     entry_points={

@@ -110,3 +110,18 @@ def test_nested_aliases_are_refused(sequence, tmp_path, capsys, level):
     (tmp_path / "bomb.yaml").write_text("\n".join(levels))
     assert main(words(sequence, tmp_path / "out", "--config", tmp_path / "bomb.yaml")) == 1
     assert "nested" in capsys.readouterr().err
+
+
+def test_rerun_is_asked_for_by_name_where_it_is_missing(sequence, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "rerun", None)
+    monkeypatch.delitem(sys.modules, "esvo_py.evaluation.viewer", raising=False)
+    assert main(words(sequence, tmp_path / "out", "--rerun", "file")) == 1
+    assert "[rerun]" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_rerun_recording_holds_the_run(sequence, tmp_path):
+    pytest.importorskip("rerun", reason="it is in the extra [rerun]")
+    assert main(words(sequence, tmp_path, "--rerun", "file")) == 0
+    written = (tmp_path / "run.rrd").read_bytes()
+    assert all(name in written for name in (b"map/camera/left", b"map/cloud", b"map/path", b"quality/landmarks"))

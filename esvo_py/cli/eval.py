@@ -59,8 +59,8 @@ def run(args: argparse.Namespace) -> None:
     runs = {path: _score(path, truth, args) for path in args.results}
     (first, scores), several = next(iter(runs.items())), len(runs) > 1
     if args.json:
-        objects = [{"results": str(path), "truth": str(args.truth), **_figures(runs[path])} for path in runs]
-        print(json.dumps(objects if several else objects[0]))
+        objects = {path: {"truth": str(args.truth), **_figures(runs[path])} for path in runs}
+        print(json.dumps([{"results": str(path), **objects[path]} for path in runs] if several else objects[first]))
     elif several:
         _print_table(_table(runs), f"Against {args.truth}, after {ALIGNMENTS[args.align]}")
     else:

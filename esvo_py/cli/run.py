@@ -3,7 +3,7 @@
 import argparse
 import gc
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 from tqdm import tqdm
@@ -12,6 +12,7 @@ from esvo_py.cli.options import add_recording_arguments, conclude, output_folder
 from esvo_py.data import SLICE_US
 from esvo_py.io.inputs import poses_for, rig_for, rig_source
 from esvo_py.io.recording import open_recording
+from esvo_py.io.results import RERUN
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import map_for
 from esvo_py.offline import CHUNK_US, process
@@ -19,13 +20,19 @@ from esvo_py.pipeline import Pipeline
 from esvo_py.ros.graph import stop_requests
 from esvo_py.warmup import compile_kernels
 
-add_arguments = add_recording_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `esvo launch` shares, and the viewer."""
+    add_recording_arguments(parser)
+    parser.add_argument("--rerun", choices=("live", "file"), help=f"show the run in Rerun, or write {RERUN} for it")
 
 
 def run(args: argparse.Namespace) -> None:
     """Whatever ends the run, Ctrl-C and SIGTERM included, the results so far are written whole."""
     np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
     given = parameters_from(args)
+    if args.rerun:
+        from esvo_py.evaluation.viewer import Viewer  # an optional extra, whose lack is refused before any work
     settings, calibration = given.settings, given.path("calibration")
     with open_recording(args.recording, given.path("right")) as recording:
         rig = rig_for(recording, calibration, mono=given.needs_one_camera)
@@ -38,8 +45,14 @@ def run(args: argparse.Namespace) -> None:
             with stop_requests() as stops, ResultsWriter(output.working, "run", given.save_depth) as results:
                 results.note(recording=given.recording, calibration={"source": rig_source(recording, calibration)})
                 slices = max(round(seconds * 1e6 / SLICE_US), 1)
-                with closing(process(recording, chunks, pipeline, results)) as steps:
-                    for _ in tqdm(steps, total=slices, unit="slice", leave=False, disable=None):
+                with ExitStack() as ending:
+                    viewer = args.rerun and Viewer(pipeline, results.folder / RERUN if args.rerun == "file" else None)
+                    if viewer:
+                        ending.callback(viewer.close)
+                    steps = ending.enter_context(closing(process(recording, chunks, pipeline, results)))
+                    for step in tqdm(steps, total=slices, unit="slice", leave=False, disable=None):
+                        if viewer:
+                            viewer.add(step)
                         if stops:
                             break
             conclude(output, results.summary, given, interrupted=bool(stops))

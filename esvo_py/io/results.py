@@ -18,11 +18,11 @@ from esvo_py.errors import HARMLESS, NoResultError, ResultsError
 FORMAT_VERSION = 2  # a summary.json that names none is of version 1
 
 TRAJECTORY, QUALITY, MAP, DEPTH, SUMMARY = "trajectory.txt", "quality.csv", "map.ply", "depth.h5", "summary.json"
-MOMENTS, REPORT, PICTURE = "moments.npz", "report.html", "picture.png"
+MOMENTS, REPORT, PICTURE, RERUN = "moments.npz", "report.html", "picture.png", "run.rrd"
 PLACES = "places.npz"  # the saved map
 LATER_DEPTH = "depth.part*.h5"  # begun when the mapping node restarts, or the calibration changes
 # What a run may write, as glob patterns. `--overwrite` replaces these and nothing else.
-FILES = (TRAJECTORY, QUALITY, MAP, PLACES, DEPTH, LATER_DEPTH, MOMENTS, REPORT, PICTURE, SUMMARY)
+FILES = (TRAJECTORY, QUALITY, MAP, PLACES, DEPTH, LATER_DEPTH, MOMENTS, REPORT, PICTURE, RERUN, SUMMARY)
 
 QUALITY_ROW = np.dtype(
     [

@@ -1,6 +1,7 @@
 """Plays any recording that `esvo run` reads, a slice at a time, once the nodes are ready for it."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray
 from sensor_msgs.msg import PointCloud2
 
-from esvo_py.data import EVENT, FRAME_US, SLICE_US, Finding
+from esvo_py.data import EVENT, FRAME_US, SLICE_US, Chunk, Finding
 from esvo_py.errors import SettingsError
 from esvo_py.io.calibration import to_kalibr
 from esvo_py.io.inputs import rig_for, rig_source
@@ -89,7 +90,7 @@ class Player(EsvoNode):
     def _play(self) -> None:
         given = self.parameters
         began_s = due_s = tick_s = time.monotonic()
-        for chunk in self._recording.chunks(given.start, given.duration or None, SLICE_US):
+        for chunk in _slices(self._recording.chunks(given.start, given.duration or None, FRAME_US)):
             packets = [
                 encode_events(events, camera.size, chunk.until_us, self._packets, given.crowd)
                 for events, camera in zip((chunk.left, chunk.right), self._rig.cameras)
@@ -97,7 +98,7 @@ class Player(EsvoNode):
             due_s += SLICE_US / 1e6 / given.rate
             if (early_s := due_s - time.monotonic()) > 0:
                 time.sleep(early_s)
-            elif early_s < -MAX_LATE_S:
+            elif early_s < -MAX_LATE_S and not given.lockstep:
                 due_s, self._late_s = due_s - early_s, self._late_s - early_s
             if given.use_imu and len(chunk.imu):
                 self._send_imu(chunk.imu)
@@ -109,8 +110,24 @@ class Player(EsvoNode):
                 self._await_answers(FRAMES_AHEAD)
                 due_s = max(due_s, time.monotonic())
             if due_s >= tick_s:
-                tick_s = due_s + 4 * TICK_S
+                tick_s = due_s + 2 * TICK_S
                 self.housekeep()
             if not self.running:
                 break
         self._wall_s += time.monotonic() - began_s
+
+
+def _slices(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Cuts chunks at the ends of slices. Reading and sending the IMU a frame at a time saves four calls in five."""
+    for number, chunk in enumerate(chunks):
+        start_us = (chunk.until_us - 1) // FRAME_US * FRAME_US
+        if number == 0:  # the first slice is that of the first event, as it is offline
+            start_us = min(
+                (int(events["t"][0]) for events in (chunk.left, chunk.right) if len(events)), default=start_us
+            )
+        ends_us = [*range((start_us // SLICE_US + 1) * SLICE_US, chunk.until_us, SLICE_US), chunk.until_us]
+        lefts, rights = (
+            np.split(events, events["t"].searchsorted(ends_us[:-1])) for events in (chunk.left, chunk.right)
+        )
+        for left, right, end_us in zip(lefts, rights, ends_us):
+            yield Chunk(left, right, chunk.imu if end_us == ends_us[0] else chunk.imu[:0], end_us)
