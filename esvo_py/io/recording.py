@@ -23,7 +23,7 @@ from esvo_py.sync.watch import TICK_US, StereoWatch
 APART_US = 10_000_000  # cameras of unknown duration that start this far apart have separate clocks
 MOST_OUTSIDE = 0.05  # of the first events, for a calibration to be this sensor's
 CLEARLY_BETTER = 0.03  # in the cameras' agreement (ZNCC); rows that are a pixel apart cost more
-SURVEY_US = 4_000_000, 12_000_000  # the start is read ahead for at most so long if the cameras agree, and if not
+SURVEY_US = 4_000_000, 12_000_000  # the start is read ahead for so long beyond the last doubt, and for at most so long
 
 
 def open_recording(path: Path, right: Path | None = None) -> "Recording":
@@ -158,7 +158,8 @@ class Recording:
             message = f"{stream.name} has pixels up to ({x.max()}, {y.max()}) {mismatch}"
             if ((x >= width) | (y >= height)).mean() > MOST_OUTSIDE:
                 raise CalibrationError(message)
-            if len(events) > 10_000 and x.max() < 0.8 * width and y.max() < 0.8 * height:  # or the rest is dark
+            in_corner = max(x.min() / width, y.min() / height) < 0.1 and max(x.max() / width, y.max() / height) < 0.8
+            if len(events) > 10_000 and in_corner:  # or the rest is dark
                 self._source.report("size", stream.name, message)
 
     def _gross_offset_us(self) -> int:
@@ -192,7 +193,7 @@ class Recording:
         watch, late_us = StereoWatch(rig), self._firsts[RIGHT] - self._gross_us - self._firsts[LEFT]
         both_us = max(from_us, *(first for first, _ in self._spans()))
         for chunk in self._reader_at(from_us, watch).chunks(both_us + SURVEY_US[1], TICK_US):
-            enough = watch.agreed and chunk.until_us >= max(both_us, watch.changed_us) + SURVEY_US[0]
+            enough = watch.agreed and chunk.until_us >= max(both_us, watch.tried_us) + SURVEY_US[0]
             if (watch.settled or enough) and not watch.on_trial:
                 break
         if abs(late_us) > GAP_US and not (watch.agreed or watch.line.offset_us):

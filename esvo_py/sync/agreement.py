@@ -14,13 +14,16 @@ from esvo_py.mapping import matching
 from esvo_py.numerics.jit import kernel
 
 PATCHES, HALF_PX = 120, 7  # enough for a steady median; 15 x 15 px holds a few edges
+FAINTEST_SHARE = 0.1  # of a strong patch's energy; fainter ones are blank wall, or outside a region of interest
 BLUR_PX = 1.0  # events scatter about their edge by about this much
 LEAST_DISPARITY_PX = -8  # a camera that is turned by two degrees shows far things at about this
 LEAST_SCORE, LEAST_MARGIN = 0.6, 0.05  # ZNCC of a match that is used, and its lead over the next best
 MOST_ROW_SHIFT = 6  # px; a camera that is tilted by a degree and a half
 FEWEST_EVENTS, FEWEST_MATCHES = 200, 10
+USABLE_SCORE = 0.7  # with a lower median ZNCC, many matches are false
 UNMATCHED = 1 - LEAST_SCORE  # the mismatch of a patch without a match
 MISMATCH_FLOOR = 0.01  # what the sensors' noise leaves even of a perfect match
+MOST_SIDEWAYS = 4  # times the vertical flow; beyond it, what seems vertical flow is mostly leaked sideways flow
 TERMS = 5  # delay in ms; row shift in px; and how that shift varies with x, y and xy, each from -1 to 1
 
 
@@ -52,13 +55,22 @@ class Agreement:
     disparity: Array  # of the matched patches
     information: Array  # (TERMS, TERMS) and (TERMS,): the normal equations of the terms
     gradient: Array
+    sideways: bool  # whether the image moves so nearly along the rows that a delay cannot show
+
+
+def row_basis(pixels: Array, size: tuple[int, int]) -> Array:
+    """How many rows each of the four terms of misalignment moves the right image at `pixels` (..., 2)."""
+    x, y = np.moveaxis(2 * pixels / np.array(size, np.float32) - 1, -1, 0)
+    return np.stack([np.ones_like(x), x, y, x * y], axis=-1)
 
 
 def strongest_patches(image: Array) -> Array:
     """The centres (n, 2) of those cells of a grid that hold the most contrast."""
     side = 2 * HALF_PX + 1
     energy = cv2.sqrBoxFilter(image[..., 0], -1, (side, side))[HALF_PX:-HALF_PX:side, HALF_PX:-HALF_PX:side]
-    rows, columns = np.unravel_index(np.argsort(-energy, axis=None, kind="stable")[:PATCHES], energy.shape)
+    cells = np.argsort(-energy, axis=None, kind="stable")[:PATCHES]
+    strong = energy.flat[cells] >= FAINTEST_SHARE * energy.flat[cells[len(cells) // 10]]
+    rows, columns = np.unravel_index(cells[strong], energy.shape)
     return (np.column_stack([columns, rows]) * side + HALF_PX).astype(np.int32)
 
 
@@ -69,19 +81,21 @@ def compare(left: Array, right: Array, pixels: Array, row_shift: int = 0) -> Agr
     found = matching.match(_bytes(left), _bytes(right), pixels, LEAST_DISPARITY_PX, widest, row_shift, HALF_PX)
     disparity, score, margin = found.T
     matched, mismatch = score > LEAST_SCORE, np.full(len(pixels), UNMATCHED)
-    information, gradient = np.zeros((TERMS, TERMS)), np.zeros(TERMS)
+    information, gradient, sideways = np.zeros((TERMS, TERMS)), np.zeros(TERMS), False
     if matched.sum() >= FEWEST_MATCHES:
-        products = _residual_products(left, right, pixels[matched], disparity[matched], row_shift)
+        products, sideways_flow = _residual_products(left, right, pixels[matched], disparity[matched], row_shift)
         mismatch[matched] = np.clip(products[:, 4, 4] / 2 + MISMATCH_FLOOR, MISMATCH_FLOOR, UNMATCHED)
-        weighted = products * ((margin[matched] > LEAST_MARGIN) / (2 * mismatch[matched]))[:, None, None]
-        x, y = (2 * pixels[matched] / (width, height) - 1).T
-        basis = np.zeros((len(x), 2, TERMS))  # from the terms to a patch's row shift and delay
-        basis[:, 0, 1:], basis[:, 1, 0] = np.column_stack([np.ones(len(x)), x, y, x * y]), 1
-        # The left image's derivatives times the right one's: their noise is independent, so it adds no information.
-        crossed = (weighted[:, :2, 2:4] + weighted[:, 2:4, :2]) / 2
-        information = (basis.transpose(0, 2, 1) @ crossed @ basis).sum(0)
-        gradient = np.einsum("nki,nk->i", basis, weighted[:, :2, 4] + weighted[:, 2:4, 4]) / 2
-    return Agreement(float(np.median(score)), mismatch, disparity[matched], information, gradient)
+        weights = (margin[matched] > LEAST_MARGIN) / (2 * mismatch[matched])
+        # A delay shows as a row shift, in proportion to the patch's vertical flow. Sideways flow says nothing about
+        # it: there a delay looks like another depth.
+        by_v, by_time = products[:, [0, 2]], products[:, [1, 3]]
+        flow = by_time[:, :, [0, 2]].sum((1, 2)) / (by_v[:, :, [0, 2]].sum((1, 2)) + 1e-9)
+        sideways = bool(abs(sideways_flow) > MOST_SIDEWAYS * np.median(np.abs(flow)))
+        basis = np.column_stack([flow * (not sideways), row_basis(pixels[matched], (width, height))])
+        # The left image's derivative times the right one's: their noise is independent, so it adds no information.
+        information = basis.T * (weights * np.maximum(products[:, 0, 2], 0)) @ basis
+        gradient = basis.T @ (weights * by_v[:, :, 4].mean(1))
+    return Agreement(float(np.median(score)), mismatch, disparity[matched], information, gradient, sideways)
 
 
 def best_row_shift(left: Array, right: Array, pixels: Array) -> int:
@@ -101,10 +115,13 @@ def _bytes(image: Array) -> Array:
     return np.clip(value * (16 / (float(value[::3, ::3].std()) + 1e-6)), -127, 127).astype(np.int8)
 
 
-def _residual_products(left: Array, right: Array, pixels: Array, disparity: Array, row_shift: int) -> Array:
+def _residual_products(
+    left: Array, right: Array, pixels: Array, disparity: Array, row_shift: int
+) -> tuple[Array, float]:
     """For each patch, the 5 x 5 inner products of: left by v and by time, right by v and by time, left less right.
 
     What a change of the patch's gain, disparity or slant would explain is taken out first (a Schur complement).
+    Also returns the median patch's sideways flow, in px a ms.
     """
     dv, du = np.mgrid[-HALF_PX : HALF_PX + 1, -HALF_PX : HALF_PX + 1].reshape(2, 1, -1).astype(np.float32)
     u, v = pixels[:, :1].astype(np.float32) + du, pixels[:, 1:].astype(np.float32) + dv
@@ -116,7 +133,8 @@ def _residual_products(left: Array, right: Array, pixels: Array, disparity: Arra
     rows = np.stack([*nuisance, a[..., 2], a[..., 3], b[..., 2], b[..., 3], a[..., 0] - b[..., 0]], axis=1)
     products = (rows @ rows.transpose(0, 2, 1)).astype(float)
     explained = np.linalg.solve(products[:, :4, :4] + 1e-6 * np.eye(4), products[:, :4, 4:])
-    return np.asarray(products[:, 4:, 4:] - products[:, 4:, :4] @ explained)
+    sideways = np.median((products[:, 1, 5] + products[:, 1, 7]) / (products[:, 1, 1] + 1e-9))
+    return products[:, 4:, 4:] - products[:, 4:, :4] @ explained, float(sideways)
 
 
 @kernel

@@ -157,7 +157,7 @@ class Synchroniser:
         left, right, imu = self.sensors
         return {
             "right_ahead_s": (right.lead_us - left.lead_us) / 1e6,
-            "right_drift_ppm": self.watch.line.drift * 1e6 if self.watch else 0.0,
+            "right_drift_ppm": round(self.watch.line.drift * 1e6, 1) if self.watch else 0.0,
             "right_polarity_inverted": bool(self.watch and self.watch.inverted),
             "imu_ahead_s": (imu.lead_us - left.lead_us) / 1e6,
             "clock_restarts": max(sensor.restarts for sensor in self.sensors),

@@ -6,7 +6,6 @@ if they then agree better.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,15 +13,17 @@ from esvo_py.data import EVENT, LEFT, RIGHT, Array, Finding
 from esvo_py.rig import Rig
 from esvo_py.sync.agreement import (
     FEWEST_EVENTS,
-    UNMATCHED,
-    Agreement,
+    USABLE_SCORE,
     Exposure,
     best_row_shift,
     compare,
+    row_basis,
     strongest_patches,
 )
-from esvo_py.sync.offset import LEAST_CORRECTION_US, LINEAR_SHARE, Line, OffsetFit
+from esvo_py.sync.offset import LINEAR_PX, LINEAR_SHARE, SIGMAS_TO_BELIEVE, Line, OffsetFit
+from esvo_py.sync.queues import NEVER
 from esvo_py.sync.rows import RowPictures
+from esvo_py.sync.trial import TRIAL_SNAPSHOTS, Trial
 
 TICK_US = 250_000  # everything is decided at multiples of this, so that nothing depends on the packets
 EAGER_US, CALM_US = 8_000_000, 1_000_000  # a comparison each tick for so long after a start, then one in so long
@@ -32,42 +33,10 @@ EXPOSURE_US = 4000, 200_000  # the shortest and the longest
 MOST_ROW_EVENTS = 50_000  # a tick and camera, for the wide search
 LATEST_US = 1_500_000  # a live camera may be this far behind the other; exposures wait no longer for it
 SOUND_SCORE = 0.85  # with this agreement nothing large is wrong, so nothing is searched for
-USABLE_SCORE = 0.7  # with less, many matches are false and say nothing about a delay
-SETTLED_SIGMA_US = 2000  # the mapper refines an offset of about this size
 LEAST_HINT_US = 5000  # hints are not more exact than this
-TRIAL_SNAPSHOTS = 3
-ZERO_DISPARITY_PX = 0.25  # about the noise of a match
-# The share by which the median mismatch must fall: for a fitted and for a searched offset, and then the same once the
-# clocks are known to differ. Sound rigs have reached 0.04 with a searched one.
-LEAST_GAINS = (0.01, 0.1), (0.0, 0.05)
 SEARCH_US = 1_000_000  # between two wide searches
-SIGMAS_TO_WIN = 3.0  # of the sign test over the patches
-
-
-@dataclass
-class Trial:
-    """A proposed correction, and how each patch has fared under it."""
-
-    line: Line
-    invert: bool = False
-    searched: bool = True  # from the wide search or a hint, as opposed to the fit
-    planned: int = 0
-    ratios: list[Array] = field(default_factory=list)  # of the mismatch with it to that without; one array a snapshot
-    row_shifts: tuple[int, ...] = ()  # that fit best without it and with it, in the first snapshot
-    scores: list[tuple[float, float]] = field(default_factory=list)  # likewise, of each snapshot
-
-    def add(self, present: Agreement, proposed: Agreement) -> None:
-        """A match at zero disparity proves nothing: on a rail, one camera later sees just what the other saw."""
-        telling = (present.mismatch < UNMATCHED) | (proposed.mismatch < UNMATCHED)
-        at_infinity = len(proposed.disparity) > 0 and np.median(np.abs(proposed.disparity)) < ZERO_DISPARITY_PX
-        self.scores.append((present.score, proposed.score))
-        self.ratios.append((proposed.mismatch / present.mismatch)[telling & (not at_infinity)])
-
-    def won(self, gain: float) -> bool:
-        """Whether clearly more patches got better than worse, and the median one by enough."""
-        ratios = np.concatenate([[], *self.ratios])
-        lead = np.count_nonzero(ratios < 1) - np.count_nonzero(ratios > 1)
-        return bool(lead > SIGMAS_TO_WIN * np.sqrt(len(ratios)) and np.median(ratios) < 1 - gain)
+SAME_SHARE = 0.1  # two searches whose lags differ by less have found the same
+REALIGN_PX = 0.25  # a smaller error of the rows hardly changes a match
 
 
 class StereoWatch:
@@ -84,14 +53,15 @@ class StereoWatch:
         self.agreed = False  # whether the cameras have matched well under the present corrections
         self.settled = False  # whether the offset is also known to be small
         self.upheavals = 0  # corrections so large that a map made before them is wrong
-        self.changed_us = -(1 << 62)  # when the latest correction was made
-        self._now_us = self._due_us = self._eager_until_us = -(1 << 62)
+        self.tried_us = NEVER  # when the latest trial ended
+        self._now_us = self._due_us = self._eager_until_us = NEVER
         self._counts, self._strides, self._newest_us = [0, 0], [1, 1], [self._now_us] * 2
         self._identical, self._length_us = True, EXPOSURE_US[1]
         self._snapshots: list[list[Exposure]] = []  # left, right and, in a trial, right as proposed
-        self._fit, self._row_shift = OffsetFit(), 0
+        self._fit, self._misalignment = OffsetFit(), np.zeros(4)  # which is removed from the right camera's map
         self._rows: RowPictures | None = None
         self._trial: Trial | None = None
+        self._searched_us = 0  # the lag that the wide search proposed last
         self._tried_hints: deque[int] = deque(maxlen=4)  # and the latest offsets that were given up
 
     @property
@@ -112,7 +82,7 @@ class StereoWatch:
         return found
 
     def forget(self) -> None:
-        """Call when a camera's clock has jumped, or before the events are read again. The corrections stay."""
+        """Call when a camera's clock has jumped. The corrections stay."""
         self._snapshots, self._trial, self._rows, self._fit = [], None, None, OffsetFit()
         self._eager_until_us, self._due_us, self.settled = self._now_us + EAGER_US, self._now_us, False
 
@@ -181,28 +151,30 @@ class StereoWatch:
             return
         left, right, *proposed = (exposure.image() for exposure in snapshot)
         pixels, trial = strongest_patches(left), self._trial
-        if trial and proposed and trial.searched:  # each gets its best rows, or a tilted camera could pass for a delay
-            images = right, -proposed[0] if trial.invert else proposed[0]
-            trial.row_shifts = trial.row_shifts or tuple(best_row_shift(left, image, pixels) for image in images)
-            trial.add(*(compare(left, image, pixels, shift) for image, shift in zip(images, trial.row_shifts)))
+        if trial and proposed and trial.searched:
+            trial.add_searched(left, right, proposed[0], pixels)
             return
 
-        present = compare(left, right, pixels, self._row_shift)
+        present = compare(left, right, pixels)
         self.scores.append(present.score)
         self.agreed |= present.score >= SOUND_SCORE
         self.settled &= present.score >= USABLE_SCORE
         if present.score >= USABLE_SCORE:
             start_us, end_us = snapshot[LEFT].start_us, snapshot[LEFT].end_us
-            self._fit.add(start_us, end_us - start_us, self.line.at(start_us), present)
-        if trial and proposed:
-            trial.add(present, compare(left, proposed[0], pixels, self._row_shift))
-        if not trial and present.score < SOUND_SCORE:
+            self._fit.add(start_us, end_us - start_us, self.line, self._misalignment, present)
+        if trial:
+            is_first = not (trial.scores or self.line.offset_us)
+            if proposed and is_first and (shift := best_row_shift(left, proposed[0], pixels)):
+                self._start_fit_again(shift)  # the rows are off even with the correction, so the fit was misled
+            elif proposed:
+                trial.add(present, compare(left, proposed[0], pixels))
+            return
+        if present.score < SOUND_SCORE:
             self._rows = self._rows or RowPictures(self._maps, self._size[1], self._now_us)
             self._try_hints(hints_us)
-            if not (self._trial or self.agreed):
-                inverted = compare(left, -right, pixels, self._row_shift)
-                if inverted.score > max(present.score, USABLE_SCORE):
-                    self._trial = Trial(self.line, invert=True)
+            unproven = not (self._trial or self.agreed)
+            if unproven and compare(left, -right, pixels).score > max(present.score, USABLE_SCORE):
+                self._trial = Trial(self.line, invert=True)
         if not self._trial and present.score >= USABLE_SCORE:
             self._try_fit()
 
@@ -213,33 +185,48 @@ class StereoWatch:
             self._trial = Trial(Line(self._now_us, fresh[0]))
 
     def _try_fit(self) -> None:
-        applied_us = self.line.at(self._now_us)
+        """The rows are aligned first, or a tilted camera could pass for a delay."""
         fit = self._fit.solve(self._now_us, self.line)
-        change_us = abs(fit.line.offset_us - applied_us)
-        self.settled = fit.sigma_us < SETTLED_SIGMA_US and change_us < max(fit.sigma_us, LEAST_CORRECTION_US)
-        if change_us > fit.least_us:
+        self.settled = fit.settled
+        change_px = fit.misalignment - self._misalignment
+        if (np.abs(change_px) > np.maximum(SIGMAS_TO_BELIEVE * fit.misalignment_sigma, REALIGN_PX)).any():
+            self._realign(change_px)
+        elif fit.line != self.line:
             self._trial = Trial(fit.line, searched=False)
+
+    def _start_fit_again(self, row_shift: int) -> None:
+        self._realign(np.array([row_shift, 0, 0, 0]))
+        self._fit, self._trial = OffsetFit(), None
+
+    def _realign(self, change_px: Array) -> None:
+        """Only the watch's own view is aligned; the stages estimate the rig for themselves."""
+        to_rectified = self._maps[RIGHT]
+        to_rectified[..., 1] -= row_basis(to_rectified, self._size) @ change_px.astype(np.float32)
+        self._misalignment, self._snapshots = self._misalignment + change_px, []
 
     def _search(self, rows: RowPictures) -> None:
         """The wide search. A trial of the fit gives way to it, since the fit holds only for a part of an exposure."""
         span_us, most_us = rows.span_us(self._now_us)
         if span_us and span_us % SEARCH_US == 0 and not (self._trial and self._trial.searched):
             peak = rows.peak()
-            if peak and (peak.inverted or peak.misaligned or abs(peak.lag_us) > LINEAR_SHARE * self._length_us):
-                line = Line(self._now_us, self.line.at(self._now_us) + peak.lag_us, self.line.drift)
-                self._snapshots, self._trial = [], Trial(line, peak.inverted)
+            lag_us = peak.lag_us if peak and abs(peak.lag_us) > LINEAR_SHARE * self._length_us else 0  # else the fit's
+            if peak and (lag_us or peak.inverted or peak.misaligned):
+                line = Line(self._now_us, self.line.at(self._now_us) + lag_us, self.line.drift)
+                repeated = abs(lag_us - self._searched_us) < SAME_SHARE * abs(lag_us)
+                self._snapshots, self._searched_us = [], lag_us
+                self._trial = Trial(line, peak.inverted, repeated=repeated)
         if self.settled or (span_us + TICK_US > most_us and not rows.widen()):
             self._rows = None
 
     def _conclude(self, trial: Trial) -> None:
-        self._trial, won = None, trial.won(LEAST_GAINS[self.line.offset_us != 0][trial.searched])
-        scores = [pair[won] for pair in trial.scores]
-        if trial.row_shifts and len(scores) == TRIAL_SNAPSHOTS and min(scores) >= USABLE_SCORE:
-            self._row_shift, self._fit = trial.row_shifts[won], OffsetFit()
+        self._trial, won = None, trial.won(self.line)
+        self.tried_us = self._now_us
+        if abs(shift_px := trial.row_shift(won)) > LINEAR_PX:  # less is left to the fit
+            self._start_fit_again(shift_px)
         if won:
             self._tried_hints.append(self.line.at(self._now_us))
             self.line, self.inverted = trial.line, self.inverted != trial.invert
-            self._rows, self.changed_us, self._eager_until_us = None, self._now_us, self._now_us + EAGER_US
+            self._rows, self._eager_until_us = None, self._now_us + EAGER_US
         if won and trial.searched:
             self.upheavals += 1
             self.forget()
