@@ -6,6 +6,7 @@
     mapper: block           # makes the depth images: block, rays, dense or cooperative
     use_imu: true           # if there is one, and the calibration gives its mounting
     close_loops: true       # recognise places seen before, and remove the drift since
+    occupancy: false        # build an occupancy map: a floor plan, a laser scan and a dense cloud
     events_per_slice: 4500  # most events kept per camera per 10 ms; a small sensor keeps fewer
     edge_points: 5000       # most map points in view at once
     map_points: 500000      # most points in the global cloud

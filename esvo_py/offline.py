@@ -45,6 +45,9 @@ def _write_step(results: ResultsWriter, pipeline: Pipeline, step: Step) -> None:
 
 def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording) -> None:
     results.set_map(pipeline.mapper.global_points())
+    if occupancy := pipeline.mapper.depth_stage.occupancy:
+        results.set_occupancy(occupancy.submaps())
+        results.add_findings(occupancy.findings)
     results.level(pipeline.tracker.R_level)
     pipeline.slam.finish(pipeline.mapper.local_points())
     results.add_findings(recording.findings + pipeline.findings)

@@ -23,6 +23,7 @@ class Settings:
     mapper: str = setting("block", "The method that makes the depth images.", choices=MAPPERS)
     use_imu: bool = setting(True, "Use the IMU when there is one and the calibration gives its mounting.")
     close_loops: bool = setting(True, "Recognise places that this run has seen before, and remove the drift since.")
+    occupancy: bool = setting(False, "Build an occupancy map: a floor plan, a laser scan and a dense cloud.")
     events_per_slice: int = setting(
         4500, "Most events kept per camera per 10 ms; fewer on a small sensor.", range=(500, 20_000)
     )

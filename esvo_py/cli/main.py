@@ -15,6 +15,7 @@ COMMANDS = {
     "launch": "replay a recording through the three ROS nodes",
     "info": "show what a recording or a calibration holds, and what is wrong with it",
     "eval": "score a result against the truth",
+    "mesh": "make a triangle mesh of the map of a run with --occupancy",
     "convert": "write a recording as a ROS 2 bag or as HDF5",
     "simulate": "render a simulated recording with exact truth",
     "bench": "measure speed, latency and memory",

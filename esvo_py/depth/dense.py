@@ -54,8 +54,8 @@ class Dense:
 
     needs_poses = True
 
-    def __init__(self, rectified: Rectified) -> None:
-        self._rectified, self._history = rectified, History(rectified, LONGEST_US, PERIOD_US)
+    def __init__(self, rectified: Rectified, period_us: int = PERIOD_US) -> None:
+        self._rectified, self._history = rectified, History(rectified, LONGEST_US, period_us)
         self._filled = np.zeros(rectified.size[::-1], np.float32)
         self._filter = DepthFilter(self._filled.shape, rectified.K, rectified.focal_times_baseline, DRIFT_PX2_S)
 

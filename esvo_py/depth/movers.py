@@ -3,8 +3,9 @@
 import cv2
 import numpy as np
 
+from esvo_py.calibration.alignment import realigned
 from esvo_py.data import Array, DepthImage, MapView, State
-from esvo_py.depth.fusion import FORGOTTEN_SIGMA_PX, DepthFilter, reprojection
+from esvo_py.depth.fusion import ESTIMATE, FORGOTTEN_SIGMA_PX, DepthFilter, reprojection
 from esvo_py.depth.instant import InstantStereo
 from esvo_py.depth.shared import AGREEMENT_PX, confidence_of, depth_image, fresh_events, grown, mask_of
 from esvo_py.numerics.geometry import inverse
@@ -30,44 +31,52 @@ class Movers:
         # Where things have moved. Its clock stops at rest, when the mapper learns nothing.
         drift_px2_s = FORGOTTEN_SIGMA_PX**2 / VACATED_S
         self._vacated = DepthFilter(self._stereo.grid, self._stereo.K, rectified.focal_times_baseline, drift_px2_s)
-        self._t_us = self._travelled_us = 0
+        self._travelled_us = 0
+        self._view: MapView | None = None  # the last one that was looked at, and what was found in it:
+        self._cells = np.zeros(self._stereo.grid, ESTIMATE)
+        self._moving, self._resting = np.zeros(self._stereo.grid, bool), True
+        self._fired: Array = np.empty((0, 2), np.int32)
 
-    def join(self, still: DepthImage, view: MapView, earlier: MapView | None) -> DepthImage:
-        """What moves hides what lies behind it, and erases what the map had made of it.
-
-        `earlier` is the view of about 100 ms before, if there is one.
-        """
-        cells = self._stereo.match(view.frame, view.T_world_rect)
-        events, pixels = fresh_events(view.frame, self._rectified.size)
-        mapped = np.nan_to_num(self._rectified.focal_times_baseline / still.depth)
-        disparity, variance = cells["disparity"].copy(), cells["variance"].copy()
-        behind = disparity - np.maximum(NEARER_SHARE * disparity, AGREEMENT_PX)
-
-        moving = np.zeros(disparity.shape, bool)
-        if earlier:
-            moving = self._mostly(pixels, self._new(events, pixels, disparity, view, earlier))
-        moving &= variance < np.square(MOVING_SIGMA * disparity)
-        resting = self._at_rest(view, float(disparity.max()))
-        unmapped = behind > grown(self._to_cells(mapped), MAP_REACH_CELLS)
-        shown = resting | moving | unmapped & (variance < np.square(UNMAPPED_SIGMA * disparity))
-
-        self._travelled_us += 0 if resting and view.state != State.LOST else view.frame.t_us - self._t_us
-        self._t_us = view.frame.t_us
+    def look(self, view: MapView, earlier: MapView | None) -> None:
+        """Matches what fires in a view, and finds what of it moves. `earlier` is the view of about 100 ms before."""
+        if view is self._view:
+            return
+        self._cells = self._stereo.match(realigned(view.frame, view.row_shift_px), view.T_world_rect)
+        disparity, variance = self._cells["disparity"].copy(), self._cells["variance"].copy()
+        events, self._fired = fresh_events(view.frame, self._rectified.size)
+        new = self._new(events, self._fired, disparity, view, earlier) if earlier else np.zeros(len(events), bool)
+        self._moving = self._mostly(self._fired, new) & (variance < np.square(MOVING_SIGMA * disparity))
+        self._resting = self._at_rest(view, float(disparity.max()))
+        if self._view and (view.state == State.LOST or not self._resting):
+            self._travelled_us += view.frame.t_us - self._view.frame.t_us
         self._vacated.predict(self._travelled_us, view.T_world_rect)
-        self._vacated.update(disparity * moving, variance)
+        self._vacated.update(disparity * self._moving, variance)
+        self._view = view
+
+    def join(self, still: DepthImage) -> DepthImage:
+        """What moves hides what lies behind it, and erases what the still image had made of it."""
+        mapped = np.nan_to_num(self._rectified.focal_times_baseline / still.depth)
+        disparity, variance = self._cells["disparity"], self._cells["variance"]
+        behind = disparity - np.maximum(NEARER_SHARE * disparity, AGREEMENT_PX)
+        unmapped = behind > grown(self._to_cells(mapped), MAP_REACH_CELLS)
+        shown = self._resting | self._moving | unmapped & (variance < np.square(UNMAPPED_SIGMA * disparity))
         gone = np.abs(mapped - self._to_pixels(self._vacated.estimates["disparity"])) < AGREEMENT_PX
         gone |= mapped < self._to_pixels(behind * shown)
 
         # A slice holds a sample of the events. Under way the outline is drawn thin, as the background fires too.
-        fired = mask_of(pixels, mapped.shape, 2 if resting else 1)
-        now = self._to_pixels(disparity * shown) * fired
+        now = self._to_pixels(disparity * shown) * mask_of(self._fired, mapped.shape, 2 if self._resting else 1)
         image = depth_image(still.t_us, now, self._to_pixels(variance), self._rectified)
         kept = np.flatnonzero(~gone & (mapped > 0) & (now == 0))
-        image.depth.flat[kept], confidence_of(image).flat[kept] = (
-            still.depth.flat[kept],
-            confidence_of(still).flat[kept],
-        )
+        image.depth.flat[kept] = still.depth.flat[kept]
+        confidence_of(image).flat[kept] = confidence_of(still).flat[kept]
         return image
+
+    def removed_from(self, image: DepthImage) -> DepthImage:
+        """The image without anything near, in place and in depth, to where things move or have just moved."""
+        moved = self._to_pixels(grown(self._vacated.estimates["disparity"].copy(), WINDOW_CELLS // 2))
+        disparity = self._rectified.focal_times_baseline / image.depth
+        gone = (moved > 0) & (np.abs(disparity - moved) < AGREEMENT_PX + 2 * NEARER_SHARE * moved)
+        return DepthImage(image.t_us, np.where(gone, np.float32(np.nan), image.depth), confidence_of(image) * ~gone)
 
     def _at_rest(self, view: MapView, largest_disparity: float) -> bool:
         """A rig whose motion is unknown counts as resting: there is no map then, so all that fires is shown."""

@@ -1,4 +1,4 @@
-"""The depth stage: the mapper's view of each frame in; depth images out. No pose ever waits for it."""
+"""The depth stage: the mapper's view of each frame in; depth images and occupancy out. No pose ever waits for it."""
 
 from collections import deque
 from dataclasses import replace
@@ -9,7 +9,9 @@ from esvo_py.calibration.alignment import realigned
 from esvo_py.data import Array, DepthImage, MapView, State
 from esvo_py.depth import create
 from esvo_py.depth.block import map_image
+from esvo_py.depth.dense import Dense
 from esvo_py.depth.movers import Movers
+from esvo_py.depth.occupancy import PERIOD_US, OccupancyMapper
 from esvo_py.depth.shared import measured_points
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.numerics.geometry import apply
@@ -28,6 +30,8 @@ class DepthStage:
         self._rectified, self._static = rig.rectified, poses == "static"
         self._method = create(settings.mapper, rig.rectified, self._static)
         self._movers = Movers(rig.rectified)
+        self.occupancy = OccupancyMapper(rig.rectified) if settings.occupancy else None
+        self._dense = Dense(rig.rectified, PERIOD_US) if settings.occupancy and settings.mapper != "dense" else None
         self._views: deque[MapView] = deque(maxlen=EARLIER_VIEWS + 1)  # without a gap in which the pose was unknown
         self._made: DepthImage | None = None  # the method's latest
         self._image: DepthImage | None = None  # of the last view, once it has been asked for
@@ -41,13 +45,19 @@ class DepthStage:
         if view is None or (self._views and (view.state in UNPOSED) != (self._views[-1].state in UNPOSED)):
             self._views.clear()
             self._made = None
+        if self.occupancy and view and view.state == State.LOST:
+            self.occupancy.finish_submap()
         if view is None:
             return
         self._views.append(view)
-        made = None
+        made, frame = None, realigned(view.frame, view.row_shift_px)
         if self._method and (view.poses or not self._method.needs_poses):
-            made = self._method.step(realigned(view.frame, view.row_shift_px), view.poses)
+            made = self._method.step(frame, view.poses)
             self._made = made or self._made
+        if self.occupancy and view.poses and not self._static:
+            dense = self._dense.step(frame, view.poses) if self._dense else made
+            if dense and self.occupancy.is_due(dense.t_us):
+                self.occupancy.add(self._seen_movers().removed_from(dense), view.T_world_rect)
         if self._static:  # a still rig keeps nothing old
             self.points = apply(view.T_world_rect, self.seen_points())
         elif self.makes_cloud and made and view.poses:
@@ -62,16 +72,17 @@ class DepthStage:
         if self._method and not self._method.needs_poses:
             return self._made
         if still := self._still_image(view):
-            earlier = self._views[0] if len(self._views) > 1 else None
-            self._image = self._movers.join(
-                still, replace(view, frame=realigned(view.frame, view.row_shift_px)), earlier
-            )
+            self._image = self._seen_movers().join(still)
         return self._image
 
     def seen_points(self) -> Array:
         """A sample (n, 3) of the measured pixels of `image`, in the rectified left camera's frame."""
         image = self.image()
         return measured_points(image, self._rectified, POINTS_PER_IMAGE) if image else np.empty((0, 3))
+
+    def _seen_movers(self) -> Movers:
+        self._movers.look(self._views[-1], self._views[0] if len(self._views) > 1 else None)
+        return self._movers
 
     def _still_image(self, view: MapView) -> DepthImage | None:
         """The depth of the still world. It is empty while the pose is unknown, as the view then has no edges."""

@@ -20,9 +20,24 @@ FORMAT_VERSION = 2  # a summary.json that names none is of version 1
 TRAJECTORY, QUALITY, MAP, DEPTH, SUMMARY = "trajectory.txt", "quality.csv", "map.ply", "depth.h5", "summary.json"
 MOMENTS, REPORT, PICTURE, RERUN = "moments.npz", "report.html", "picture.png", "run.rrd"
 PLACES = "places.npz"  # the saved map
+OCCUPANCY, OCCUPANCY_IMAGE = "occupancy.yaml", "occupancy.pgm"
 LATER_DEPTH = "depth.part*.h5"  # begun when the mapping node restarts, or the calibration changes
 # What a run may write, as glob patterns. `--overwrite` replaces these and nothing else.
-FILES = (TRAJECTORY, QUALITY, MAP, PLACES, DEPTH, LATER_DEPTH, MOMENTS, REPORT, PICTURE, RERUN, SUMMARY)
+FILES = (
+    TRAJECTORY,
+    QUALITY,
+    MAP,
+    PLACES,
+    OCCUPANCY,
+    OCCUPANCY_IMAGE,
+    DEPTH,
+    LATER_DEPTH,
+    MOMENTS,
+    REPORT,
+    PICTURE,
+    RERUN,
+    SUMMARY,
+)
 
 QUALITY_ROW = np.dtype(
     [
@@ -78,14 +93,14 @@ def write_map(path: Path, points: Array) -> None:
         file.write(_ply_header(len(points), points.shape[1], kind) + np.asarray(points, PLY_TYPES[kind]).tobytes())
 
 
-def read_map(path: Path) -> Array:
-    """The points (n, 3) of a file made by `write_map`."""
+def read_map(path: Path, normals: bool = False) -> Array:
+    """The points (n, 3) of a file made by `write_map`; (n, 6) if it has `normals` and they are asked for."""
     header, end, body = path.read_bytes().partition(b"end_header\n")
     for kind, code in PLY_TYPES.items():
         for columns in (3, 6):
             count, rest = divmod(len(body), columns * np.dtype(code).itemsize)
             if not rest and header + end == _ply_header(count, columns, kind):
-                return np.frombuffer(body, code).reshape(count, columns)[:, :3]
+                return np.frombuffer(body, code).reshape(count, columns)[:, : 6 if normals else 3]
     raise ResultsError(f"{path} is cut short or was not written by esvo; move it away or run again")
 
 

@@ -8,7 +8,7 @@ import json
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import asdict
@@ -19,9 +19,11 @@ import numpy as np
 
 from esvo_py import __version__
 from esvo_py.data import SLICE_US, Array, DepthImage, Finding, Frame, Motion, State
+from esvo_py.depth.submaps import OccupancyMap, Submap, from_arrays, to_arrays
 from esvo_py.evaluation.report import write_report
 from esvo_py.evaluation.trajectory import poses_at, rows_of
 from esvo_py.io import results
+from esvo_py.io.occupancy import write_occupancy
 from esvo_py.io.results_folder import CLAIM, PARTS, Presence, exclusive, folder_for_node, present
 from esvo_py.io.results_streams import (
     DepthWriter,
@@ -33,6 +35,7 @@ from esvo_py.io.results_streams import (
 )
 from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Rectified
+from esvo_py.settings import Settings
 
 # Every summary.json has these keys; docs/evaluation.md describes them.
 EMPTY_SUMMARY: dict[str, Any] = {
@@ -117,6 +120,10 @@ class ResultsWriter:
         """This process's cloud in the world, (n, 3) or with normals (n, 6). That of a restarted node joins it."""
         self._arrays["points"] = points
 
+    def set_occupancy(self, submaps: Sequence[Submap]) -> None:
+        """They are corrected as the poses are, and give the occupancy grid and, in place of the cloud, map.ply."""
+        self._arrays |= to_arrays(submaps)
+
     def correct(self, t_us: Array, T_corrected_world: Array, points: Array | None = None) -> None:
         """Bends the poses at the end, as a closed loop does, by transforms (n, 4, 4) that are interpolated in time.
 
@@ -186,9 +193,16 @@ def _join(folder: Path, shares: list[tuple[dict[str, Any], dict[str, Array]]]) -
     with ExitStack() as steps:  # which run from the last to the first, whichever fails
         steps.callback(write_report, folder)
         steps.callback(results.write_summary, folder, summary)
-        steps.callback(
-            results.write_map, folder / results.MAP, (points.reshape(-1, 3) @ R_level.T).reshape(points.shape)
-        )
+        if submaps := [submap for _, more in shares for submap in from_arrays(more)]:
+            occupancy, most = (
+                OccupancyMap(submaps, correction),
+                summary["settings"].get("map_points", Settings.map_points),
+            )
+            steps.callback(lambda: write_occupancy(folder, occupancy.grid()))
+            steps.callback(lambda: results.write_map(folder / results.MAP, occupancy.surface(most)))
+        else:
+            levelled = (points.reshape(-1, 3) @ R_level.T).reshape(points.shape)
+            steps.callback(results.write_map, folder / results.MAP, levelled)
         if len(corrections) or not np.array_equal(R_level, np.eye(3)):
             steps.callback(correct_depth_poses, folder, correction)
             steps.callback(correct_trajectory, folder, correction)

@@ -11,7 +11,8 @@ from esvo_py.data import Array, MapView
 from esvo_py.depth.stage import DepthStage
 from esvo_py.numerics.geometry import apply
 from esvo_py.ros import cdr
-from esvo_py.ros.node import EsvoNode
+from esvo_py.ros.follower import Follower
+from esvo_py.ros.navigation import Navigation
 from esvo_py.ros.wire import Parcel, Setup
 
 POINTS_PERIOD_NS = 100_000_000
@@ -19,10 +20,11 @@ POINTS_PERIOD_NS = 100_000_000
 
 @dataclass(frozen=True)
 class Outputs:
-    """The frame in which one view's points are published."""
+    """The frames in which what is made of one view is published."""
 
     points_frame: str
     T_points_rect: Array
+    grid_frame: str | None  # None while the camera has yet to be found in a saved map
 
 
 class DepthWorker:
@@ -31,9 +33,10 @@ class DepthWorker:
     Hold `busy` to read the depth stage from another thread.
     """
 
-    def __init__(self, node: EsvoNode) -> None:
+    def __init__(self, node: Follower) -> None:
         self.busy, self.seconds = Lock(), 0.0
         self._node, self._thread = node, ThreadPoolExecutor(1, "depth")
+        self.navigation = Navigation(node) if node.parameters.occupancy else None
         self._jobs: list[Future[None]] = []
         self._depth = node.create_publisher(Image, "depth/image", 2)
         self._confidence = node.create_publisher(Image, "depth/confidence", 2)
@@ -66,6 +69,8 @@ class DepthWorker:
         with self.busy:
             stage.step(view)
             depth = stage.image() if any(watched) or (results and results.wants_depth(frame.t_us)) else None
+        if self.navigation and view:
+            self.navigation.publish(setup, stage, frame, view, outputs.grid_frame)
         self.seconds += time.thread_time() - began_s
         if depth and watched[0]:
             self._depth.publish(cdr.image(frame.stamp_ns, setup.rect_frame, depth.depth))

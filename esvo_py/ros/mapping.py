@@ -70,6 +70,8 @@ class MappingNode(Follower):
     def tick(self) -> None:
         super().tick()
         self.slam.update()
+        if self._depth.navigation:
+            self._depth.navigation.update()
         listeners = self._map.get_subscription_count()
         due = listeners > self._map_listeners or abs(self._stamp_ns - self._map_sent_ns) >= MAP_PERIOD_NS
         if self.setup and self._stamp_ns and listeners and due:
@@ -121,6 +123,9 @@ class MappingNode(Follower):
 
     def finish(self, results: ResultsWriter) -> None:
         results.set_map(self._global_points())
+        if navigation := self._depth.navigation:
+            results.set_occupancy(navigation.submaps())
+            results.add_findings(navigation.findings)
         if self._mapper and self._newest:
             self.slam.send(self._newest, None, self._R_level, self._local_points())
         results.note(stage_seconds={"mapping": self.stage_seconds, "depth": self._depth.seconds})
@@ -170,9 +175,10 @@ class MappingNode(Follower):
         """Where another node owns the robot's TF, our world is not linked to it, but the camera is."""
         given, T_map_world = self.parameters, self.slam.T_map_world
         linked = given.poses or (given.publish_tf and given.publish_map_tf)
+        grid_frame = None if T_map_world is None else self._world_frame(setup)
         if view and view.state != State.WAITING and T_map_world is not None and linked:
-            return Outputs(self._world_frame(setup), T_map_world @ view.T_world_rect)
-        return Outputs(setup.left_frame, setup.rig.rectified.T_left_rect)
+            return Outputs(self._world_frame(setup), T_map_world @ view.T_world_rect, grid_frame)
+        return Outputs(setup.left_frame, setup.rig.rectified.T_left_rect, grid_frame)
 
     def _world_frame(self, setup: Setup) -> str:
         return setup.odom_frame if self.parameters.poses in LIVE_POSES else setup.map_frame

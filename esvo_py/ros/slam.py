@@ -14,6 +14,7 @@ from sensor_msgs.msg import PointCloud2
 
 from esvo_py.data import Array, Finding, Keyframe
 from esvo_py.errors import ResultsError
+from esvo_py.evaluation.trajectory import rows_of
 from esvo_py.io.results import PLACES
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import check_rig, read_saved_map, write_saved_map, write_slam_results
@@ -54,6 +55,7 @@ class SlamNode(Follower):
 
         self._send_correction = self.internal_sender("correction", LATCHED)
         self._send_cloud = self.internal_sender("cloud", LATCHED)
+        self._send_corrections = self.internal_sender("corrections", LATCHED)  # over time, for the occupancy grid
         self._answer = self.internal_sender("saved", 10)
         self._places = self.create_publisher(PoseArray, "places", LATCHED)
         self._loops = self.create_publisher(PointCloud2, "loops", LATCHED)
@@ -148,6 +150,9 @@ class SlamNode(Follower):
             points = slam.points() if self._in_map(slam) else slam.map.cloud(slam.mapped_places())
             cloud = points.astype(np.float32), slam.levelling(self._R_level) if self._in_map(slam) else np.eye(3)
         self._send_cloud(Parcel(0, 0, cloud, resets=self._resets))
+        if self.parameters.occupancy and slam.corrects:
+            t_us, T_map_world = slam.corrections()
+            self._send_corrections(Parcel(0, 0, rows_of(t_us / 1e6, T_map_world), resets=self._resets))
         self._places.publish(cdr.poses(self._stamp_ns, setup.map_frame, slam.map.poses(slam.mapped_places())))
         lines = slam.loop_lines() if self._in_map(slam) else np.empty((0, 2, 3))
         dots = np.linspace(lines[:, 0], lines[:, 1], DOTS_PER_LOOP).reshape(-1, 3)
