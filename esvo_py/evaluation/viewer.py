@@ -104,7 +104,7 @@ class Viewer:
                 )
             self._stream.log("map/path", rr.LineStrips3D([path - self._origin], colors=ORANGE, radii=-1.5))
         if len(loops := slam.loop_lines()):
-            self._stream.log("map/loops", rr.LineStrips3D(loops - self._origin, colors=PINK, radii=-3.0))
+            self._stream.log("map/loops", rr.LineStrips3D(loops - self._origin, colors=PINK, radii=-0.5))
 
 
 def _blueprint() -> layout.Blueprint:
