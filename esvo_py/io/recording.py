@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -45,6 +46,7 @@ class Recording:
         self.sizes = tuple(camera.size for camera in source.cameras)
         self._source, self._gross_us = source, 0  # the right camera's clock less the left one's, roughly
         self._rig: Rig | None = None
+        self._surveyed: dict[int, StereoWatch] = {}  # by start
         self.rig_source = ""
         reader = self._reader()
         self._firsts = [reader.first_us(side) for side in (LEFT, RIGHT)]  # each by its own clock
@@ -129,7 +131,7 @@ class Recording:
         for stream, camera in zip(self._source.cameras, rig.cameras):
             self._check_size(stream, *camera.size)
         self.sizes = tuple(camera.size for camera in rig.cameras[: len(self.sizes)])
-        self._rig = rig
+        self._rig, self._surveyed = rig, {}
 
     def chunks(self, start_s: float = 0.0, duration_s: float | None = None, step_us: int = FRAME_US) -> Iterator[Chunk]:
         """From `start_s` after the first event. Chunks end on multiples of `step_us`, and the last after its events."""
@@ -139,8 +141,9 @@ class Recording:
             raise RecordingError("the recording holds no events; `esvo info` shows what it does hold")
         from_us = self.first_us + round(start_s * 1e6)
         end_us = from_us + round(duration_s * 1e6) if duration_s else FOREVER
-        watch = self._survey(self._rig, from_us) if self._rig and len(self._spans()) == 2 else None
-        reader = self._reader_at(from_us, watch)
+        if self._rig and len(self._spans()) == 2 and from_us not in self._surveyed:
+            self._surveyed = {from_us: self._survey(self._rig, from_us)}  # kept, so that a player can loop at once
+        reader = self._reader_at(from_us, deepcopy(self._surveyed.get(from_us)))
         self._synchroniser = reader.synchroniser
         return reader.chunks(end_us, step_us)
 
