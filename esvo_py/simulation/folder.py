@@ -34,7 +34,7 @@ def write_simulation(
     write_kalibr(simulation.rig, folder / CALIBRATION)
     np.savetxt(folder / POSES, truth, "%.6f")
     np.save(folder / RECTANGLES, simulation.rectangles)
-    if simulation.sequence.mover_share:
+    if simulation.sequence.mover_share or simulation.sequence.people:
         np.save(folder / MOVERS, simulation.movers(truth[:, 0] - truth[0, 0]))
 
     events = 0

@@ -25,10 +25,16 @@ def hover(
     turn_hz: float = 0.06,
     pitch_deg: float = 12,
     spin_deg_s: float = 0,
+    forward_m_s: float = 0,
 ) -> Route:
-    """A drone or a hand."""
+    """A drone or a hand; or a robot, if it goes forward along x and its reach is small."""
     move, turn = _wobble(rng, reach, reach_hz), _wobble(rng, turn_deg, turn_hz)
-    return lambda t: (move(t) + centre, _looking(turn(t) + np.array([0, pitch_deg, 0]), spin_deg_s * t))
+
+    def route(t: Array) -> tuple[Array, Rotation]:
+        position = move(t) + centre + np.outer(t, (forward_m_s, 0, 0))
+        return position, _looking(turn(t) + np.array([0, pitch_deg, 0]), spin_deg_s * t)
+
+    return route
 
 
 def circuit(rng: Generator, radius_m: float, lap_s: float, swing_deg: float) -> Route:
@@ -99,3 +105,11 @@ def imu_readings(route: Route, t: Array, rng: Generator) -> tuple[Array, Array]:
     accel = r1.inv().apply((p0 - 2 * p1 + p2) / h**2 + (0, 0, GRAVITY))
     gyro += rng.normal(0, 0.005, 3) + rng.normal(0, 0.003, gyro.shape)
     return gyro, accel + rng.normal(0, 0.05, 3) + rng.normal(0, 0.04, accel.shape)
+
+
+def cheapened(readings: Array, t: Array, rng: Generator) -> Array:
+    """Gyroscope and accelerometer (n, 6) with gain errors, large biases that wander, and the vibration of motors."""
+    bias, walk, vibration = np.repeat([(0.03, 0.1), (5e-4, 5e-3), (0.02, 0.4)], 3, axis=1)  # the walk is per √s
+    steps = rng.normal(0, walk, readings.shape) * np.sqrt(np.gradient(t))[:, None]
+    tones = np.sin(2 * np.pi * rng.uniform(35, 90, (3, 1)) * t[:, None, None] + rng.uniform(0, 2 * np.pi, (3, 6)))
+    return readings * rng.normal(1, 0.005, 6) + rng.normal(0, bias) + steps.cumsum(0) + vibration * tones.sum(1)

@@ -106,6 +106,48 @@ def street(rng: Generator) -> Scene:
     return scene
 
 
+def hall(rng: Generator) -> Scene:
+    """A bare hall of 30 by 16 m, with pillars and crates on both sides of the x axis."""
+    scene = Scene(rng, texel=0.015, feature=1.0, clutter=0.35)
+    scene.add_box((12, 0, 0), (30, 16, 6), hollow=True)
+    scene.add((-3, -8, 0), 30 * X, 16 * Y, clutter=0.3)
+    for x in range(3, 27, 4):
+        for side in (-1, 1):
+            scene.add_box((x, 4.5 * side, 0), (0.4, 0.4, 6))
+            scene.add_box((x + 2, side * rng.uniform(2, 6), 0), rng.uniform(0.6, 1.5, 3), rng.uniform(0, 3), clutter=4)
+    return scene
+
+
+def corridor(rng: Generator) -> Scene:
+    """32 m along the x axis and 2.2 m wide, with plain walls, a few posters, and a door every 4 m."""
+    scene = Scene(rng, texel=0.008, feature=0.5, clutter=0.2)
+    scene.add_box((14, 0, 0), (32, 2.2, 2.6), hollow=True, grain=0.03)
+    scene.add((-2, -1.1, 0), 32 * X, 2.2 * Y, clutter=0.3)
+    for x in range(1, 30, 2):
+        scene.add_box((x, 1.1 if x % 4 == 1 else -1.1, 0), (0.9, 0.1, 2.05), clutter=2)
+    return scene
+
+
+def town(rng: Generator) -> Scene:
+    """160 by 100 m of ground with low houses, to be seen from the air."""
+    scene = Scene(rng, texel=0.06, feature=3.0, clutter=0.8)
+    scene.add((-40, -50, 0), 160 * X, 100 * Y, grain=0.15)
+    for x, y in rng.uniform((-20, -35), (100, 35), (30, 2)):
+        scene.add_box((x, y, 0), rng.uniform((4, 4, 2), (10, 10, 7)), rng.uniform(0, 3))
+    return scene
+
+
+def paving(rng: Generator) -> Scene:
+    """16 by 6 m of 12 cm stones, which differ only a little in shade, between dark joints."""
+    scene, stone_px, joint_px = Scene(rng, texel=0.005, feature=1.0, clutter=0), 24, 3
+    scene.add((-3, -3, 0), 16 * X, 6 * Y)
+    row, column = np.ogrid[: scene.textures[0].shape[0], : scene.textures[0].shape[1]]
+    shades = rng.normal(160, 6, (row.size // stone_px + 1, column.size // stone_px + 1)).astype(np.uint8)
+    joints = (row % stone_px < joint_px) | (column % stone_px < joint_px)
+    scene.textures[0] = np.where(joints, np.uint8(60), shades[row // stone_px, column // stone_px])
+    return scene
+
+
 def road_centre(x: Array | float) -> Array:
     """The road's y at x."""
     return 5 * np.sin(np.asarray(x) / 18)

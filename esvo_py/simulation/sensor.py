@@ -26,6 +26,9 @@ class Pixels:
     noise_hz: float = 0.4  # background events a pixel
     hot_pixels: int = 12
     flicker: float = 0.0  # the log amplitude of 100 Hz lighting on every fourth rectangle
+    blur_px: float = 0.0  # the standard deviation of the lens's blur
+    slow_below: float = 0.0  # under this grey value, the bandwidth falls in proportion to the light
+    stamp_us: int = 1  # time stamps are rounded down to multiples of this
 
 
 class Sensor:
@@ -44,7 +47,8 @@ class Sensor:
         """The events since the last call and before times[-1], in order. A `blind` image gives noise alone."""
         pixels, parts = self._pixels, [self._noise(self._now_s, times[-1])]
         for t, image, unseen in zip(times, images, blind):
-            follow = 1 - np.exp(-2 * np.pi * pixels.bandwidth_hz * (t - self._now_s))
+            speed = np.minimum(np.exp(image) / pixels.slow_below, 1) if pixels.slow_below else 1
+            follow = np.full(image.shape, 1 - np.exp(-2 * np.pi * pixels.bandwidth_hz * speed * (t - self._now_s)))
             count = _fire(image, self._state, self._now_s, t - self._now_s, follow, pixels.refractory_s, self._buffer)
             parts.append(self._buffer[: 0 if unseen else count].copy())
             self._now_s = t
@@ -53,6 +57,7 @@ class Sensor:
         events = np.concatenate([self._late, events], dtype=EVENT)
         events = events[np.argsort(events["t"], kind="stable")]
         events, self._late = np.split(events, [np.searchsorted(events["t"], round(times[-1] * 1e6))])
+        events["t"] -= events["t"] % pixels.stamp_us
         return events
 
     def _noise(self, start_s: float, end_s: float) -> Array:
@@ -66,14 +71,14 @@ class Sensor:
 
 
 @kernel
-def _fire(image: Array, state: Array, t0: float, dt: float, follow: float, refractory: float, out: Array) -> int:
-    """Moves each pixel's level by the share `follow` towards the log image, firing at each step that it crosses."""
+def _fire(image: Array, state: Array, t0: float, dt: float, follow: Array, refractory: float, out: Array) -> int:
+    """Moves each pixel's level by its share `follow` towards the log image, firing at each step that it crosses."""
     count = 0
     for y in range(image.shape[0]):
         for x in range(image.shape[1]):
             s = state[y, x]
             before = s[LEVEL]
-            s[LEVEL] = level = before + follow * (image[y, x] - before)
+            s[LEVEL] = level = before + follow[y, x] * (image[y, x] - before)
             while (level - s[REFERENCE] >= s[ON_STEP] or s[REFERENCE] - level >= s[OFF_STEP]) and count < len(out):
                 on = level > s[REFERENCE]
                 s[REFERENCE] += s[ON_STEP] if on else -s[OFF_STEP]

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from esvo_py.errors import SettingsError
 from esvo_py.simulation.paths import Route, Triple, circuit, drive, hover
-from esvo_py.simulation.scenes import Scene, desk, room, street
+from esvo_py.simulation.scenes import Scene, corridor, desk, hall, paving, room, street, town
 from esvo_py.simulation.sensor import Pixels
 
 MAX_SECONDS = 1800
@@ -49,6 +49,8 @@ class Sequence:
     blackouts: tuple[tuple[float, float], ...] = ()  # from, to: both cameras give noise alone
     light_steps: tuple[tuple[float, float], ...] = ()  # time, factor: all light changes at once
     mover_share: float = 0.0  # of the image, covered by a board that swings in front of the rig
+    people: int = 0  # who cross in front of a rig near the origin
+    cheap_imu: bool = False  # with gain errors, wandering biases and vibration
     imu_euler_deg: Triple = (0, 0, 0)
     imu_offset_m: Triple = (0, 0, 0)
     imu_fault: str | None = None  # one of IMU_FAULTS
@@ -66,6 +68,11 @@ class Sequence:
 _handheld = partial(
     hover, centre=(0.1, 0, 1.35), reach=(0.3, 0.5, 0.15), reach_hz=0.12, turn_deg=(24, 9, 7), turn_hz=0.16, pitch_deg=16
 )
+_wheeled = partial(hover, centre=(0, 0, 0.7), reach=(0, 0.15, 0.005), turn_deg=(4, 0.5, 0.5), pitch_deg=0)
+_looking_down = partial(hover, reach_hz=0.1, turn_deg=(15, 4, 4), turn_hz=0.1, pitch_deg=75)
+
+WORN = Pixels(mismatch=0.2, bandwidth_hz=150, jitter_s=4e-4, noise_hz=1, blur_px=0.7, slow_below=150, stamp_us=1000)
+_field = partial(Sequence, pixels=WORN, cheap_imu=True, calibration_error_px=0.2, seconds=15)
 
 SEQUENCES = {
     "demo": Sequence(path=partial(circuit, radius_m=1.0, lap_s=6.5, swing_deg=40), seconds=9, frames_per_s=200),
@@ -87,6 +94,13 @@ SEQUENCES = {
     "street": Sequence(VGA_CAR, street, partial(drive, speed_m_s=8), 10, 500, Pixels(contrast=0.12)),
     "hd": Sequence(HD, room, hover, 5, 500),
     "street-11": Sequence(VGA_CAR, street, partial(drive, speed_m_s=11), 8, 700, Pixels(contrast=0.12)),
+    "crowd": _field(path=partial(hover, reach=(0.3, 0.9, 0.2)), people=5, stops=((-1, 1.5), (8, 10))),
+    "creep": _field(scene=hall, path=partial(_wheeled, forward_m_s=0.3, turn_deg=(1, 0.2, 0.2)), seconds=20),
+    "corridor": _field(scene=corridor, path=partial(_wheeled, forward_m_s=1), seconds=20),
+    "aloft": _field(scene=town, path=partial(_looking_down, centre=(0, 0, 24), reach=(2, 3, 1), forward_m_s=3)),
+    "tiles": _field(scene=paving, path=partial(_looking_down, reach=(0.2, 0.4, 0.15), forward_m_s=0.4)),
+    "night": _field(pixels=replace(WORN, bandwidth_hz=20, noise_hz=6, hot_pixels=60)),
+    "blind": _field(blackouts=((4, 5.2), (9, 10.5))),
     "crawl": Sequence(speed=0.2),
     "rush": Sequence(speed=5, seconds=4),
     "blackout": Sequence(blackouts=((8, 9),)),

@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import replace
 from math import ceil
 
+import cv2
 import numpy as np
 from numpy.random import Generator
 from scipy.spatial.transform import Rotation
@@ -17,19 +18,18 @@ from esvo_py.data import IMU, LEFT, RIGHT, Array, Chunk
 from esvo_py.errors import SettingsError
 from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Camera, Rectified, Rig
-from esvo_py.simulation.paths import GRAVITY, imu_readings, mounted, paced
+from esvo_py.simulation.movers import Board, People
+from esvo_py.simulation.paths import GRAVITY, cheapened, imu_readings, mounted, paced
 from esvo_py.simulation.render import Renderer, mipmaps, ray_depth
-from esvo_py.simulation.scenes import Scene
 from esvo_py.simulation.sensor import Sensor
 from esvo_py.simulation.sequences import RigDesign, Sequence
 
 START_US = 1_700_000_000_000_000  # a wall clock's large stamps, as real drivers give
 CHUNK_MS, TICK_MS = 100, 5
-MOVER_DISTANCE_M, MOVER_SWING_M, MOVER_HZ = 1.0, 0.35, 0.23
 
 
 class Simulation:
-    """`rig` is the calibration as a user would have it; `truth` is TUM rows of the left camera, at 200 Hz."""
+    """`rig` is the calibration as a user has it, `true_rig` the exact one, `truth` the left camera's TUM rows."""
 
     def __init__(self, sequence: Sequence, seed: int = 0) -> None:
         if seed < 0:
@@ -43,8 +43,9 @@ class Simulation:
         self._routes = [mounted(route, T) for T in (np.eye(4), np.linalg.inv(pitch @ T_right_left))]
         self._scene = sequence.scene(rng)
         self.rectangles = np.array(self._scene.rectangles)
-        *self._sensor_rngs, mover_rng, fault_rng = rng.spawn(4)
-        self._board = _board(self._cameras[LEFT], sequence.mover_share, mover_rng)
+        *self._sensor_rngs, mover_rng, fault_rng, people_rng, imu_rng = rng.spawn(6)
+        self._board = Board(self._cameras[LEFT], sequence.mover_share, mover_rng)
+        self._people = People(sequence.people, people_rng)
 
         ticks_ms = np.arange(0, self.duration_ms + TICK_MS, TICK_MS)
         positions, rotations = route(ticks_ms / 1000)
@@ -53,15 +54,19 @@ class Simulation:
         T_left_imu = transform(R_left_imu, np.array(sequence.imu_offset_m))
         imu = np.empty(len(ticks_ms), IMU)
         imu["t"] = START_US + 1000 * ticks_ms
-        imu["gyro"], imu["accel"] = imu_readings(mounted(route, T_left_imu), ticks_ms / 1000, rng)
+        readings = np.hstack(imu_readings(mounted(route, T_left_imu), ticks_ms / 1000, rng))
+        if sequence.cheap_imu:
+            readings = cheapened(readings, ticks_ms / 1000, imu_rng)
+        imu["gyro"], imu["accel"] = np.hsplit(readings, 2)
         self.imu = _with_fault(imu[1:], sequence.imu_fault, fault_rng)
 
+        self.true_rig = Rig(self._cameras[LEFT], self._cameras[RIGHT], pitch @ T_right_left, T_left_imu)
         left, right = (_as_calibrated(camera, sequence.calibration_error_px, rng) for camera in self._cameras)
         self.rig = Rig(left, right, T_right_left, T_left_imu)
 
     def chunks(self) -> Iterator[Chunk]:
         """Renders the recording, CHUNK_MS at a time. Every call gives the same one."""
-        textures = mipmaps(self._scene.textures + self._board.textures)
+        textures = mipmaps(self._scene.textures + self._board.scene.textures + self._people.scene.textures)
         streams = [self._events(side, Renderer(self._cameras[side], *textures)) for side in (LEFT, RIGHT)]
         with ThreadPoolExecutor(2) as pool:
             for start_us in range(START_US, START_US + 1000 * self.duration_ms, 1000 * CHUNK_MS):
@@ -80,14 +85,8 @@ class Simulation:
         return ray_depth(rectangles, position[0], rotation.as_matrix()[0] @ rectified.R_rect[LEFT].T, rays)
 
     def movers(self, t: Array) -> Array:
-        """The moving rectangles (n, 0 or 1, 3, 3) in the world, at n times in seconds from the start."""
-        position, rotation = self._routes[LEFT](t)
-        in_left = np.tile(np.reshape(self._board.rectangles, (-1, 3, 3)), (len(t), 1, 1, 1))
-        phase = 2 * np.pi * MOVER_HZ * t
-        in_left[:, :, 0] += MOVER_SWING_M * np.column_stack([np.sin(phase), 0.3 * np.cos(phase), 0 * t])[:, None]
-        in_world = np.einsum("nij,nkej->nkei", rotation.as_matrix(), in_left)
-        in_world[:, :, 0] += position[:, None]
-        return in_world
+        """The moving rectangles (n, k, 3, 3) in the world, at n times in seconds from the start."""
+        return np.concatenate([self._board.at(t, *self._routes[LEFT](t)), self._people.at(t)], axis=1)
 
     def _events(self, side: int, renderer: Renderer) -> Iterator[Array]:
         sequence = self.sequence
@@ -109,7 +108,8 @@ class Simulation:
             gains = np.ones(len(rectangles))
             gains[2::4] = np.exp(self.sequence.pixels.flicker * np.sin(2 * np.pi * 100 * t))
             gains *= np.prod([factor for start, factor in self.sequence.light_steps if t > start])
-            yield np.log(renderer.image(rectangles, gains, position, R))
+            image, blur_px = renderer.image(rectangles, gains, position, R), self.sequence.pixels.blur_px
+            yield np.log(cv2.GaussianBlur(image, (0, 0), blur_px) if blur_px else image)
 
 
 def _assemble(design: RigDesign, rng: Generator) -> tuple[list[Camera], Array]:
@@ -128,16 +128,6 @@ def _as_calibrated(camera: Camera, error_px: float, rng: Generator) -> Camera:
     K = camera.K.copy()
     K[[0, 1, 0, 1], [0, 1, 2, 2]] += error_px * rng.choice((-1, 1), 4) * (1, 1, 0.5, 1)
     return replace(camera, K=K)
-
-
-def _board(camera: Camera, share: float, rng: Generator) -> Scene:
-    """A busy square ahead of the left camera and in its frame, or nothing."""
-    board = Scene(rng, texel=0.002, feature=0.15, clutter=1.5)
-    if share:
-        corner = camera.K[:2, 2] + np.sqrt(share * camera.size[0] * camera.size[1]) / 2
-        side = 2 * MOVER_DISTANCE_M * camera.undistort(corner).mean()
-        board.add((-side / 2, side / 2, MOVER_DISTANCE_M), np.array([side, 0, 0]), np.array([0, -side, 0]))
-    return board
 
 
 def _with_fault(imu: Array, fault: str | None, rng: Generator) -> Array:

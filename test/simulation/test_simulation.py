@@ -162,3 +162,46 @@ def test_the_command_refuses_and_touches_nothing(tmp_path, monkeypatch, capsys, 
     assert main(["simulate", "small", str(tmp_path), *flags]) == 1
     assert cause in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_worn_pixel_is_slow_in_the_dark_and_stamps_whole_milliseconds():
+    pixels = replace(QUIET, mismatch=0, bandwidth_hz=100, jitter_s=0, slow_below=150, stamp_us=1000)
+    before, times = np.log(np.tile(np.float32([5, 150]), (50, 1))), np.linspace(0, 0.3, 301)[1:]
+    fired = Sensor(pixels, before, np.random.default_rng(0)).record(times, (before + 1 for _ in times), times < 0)
+    dark, bright = (np.median(fired["t"][fired["x"] == x]) for x in (0, 1))
+    assert dark > 8 * max(bright, 1000)
+    assert not (fired["t"] % 1000).any()
+
+
+def test_blur_weakens_fine_texture():
+    sharp, blurred = (len(events(Simulation(replace(SMALL, pixels=replace(QUIET, blur_px=px))))) for px in (0, 1.5))
+    assert 0.1 * sharp < blurred < 0.7 * sharp
+
+
+def test_a_cheap_imu_shakes_and_is_biased():
+    good, cheap = (Simulation(replace(SMALL, seconds=2, cheap_imu=flag)).imu for flag in (False, True))
+    assert (cheap["accel"] - good["accel"]).std(0) == pytest.approx(0.5, abs=0.15)
+    assert 0.01 < np.linalg.norm((cheap["gyro"] - good["gyro"]).mean(0)) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("name", "depth_m"),
+    [("crowd", (1, 4)), ("creep", (4, 16)), ("corridor", (1, 4)), ("aloft", (20, 30)), ("tiles", (1, 2))],
+)
+def test_a_hard_scene_fills_the_view_from_start_to_end(name, depth_m):
+    simulation = Simulation(replace(SEQUENCES[name], rig=SMALL.rig))
+    for t_ms in (0, simulation.duration_ms // 2, simulation.duration_ms):
+        depth = simulation.true_depth(START_US + 1000 * t_ms, simulation.rig.rectified)
+        assert np.isfinite(depth).mean() > 0.99
+        assert depth_m[0] < np.median(depth) < depth_m[1]
+
+
+def test_people_fire_before_a_still_rig_where_the_true_depth_has_them():
+    rig = replace(SMALL.rig, distortion=(0, 0, 0, 0))
+    crowd = replace(SEQUENCES["crowd"], rig=rig, scene=wall, pixels=QUIET, seconds=0.1, calibration_error_px=0)
+    simulation = Simulation(crowd)
+    rectified, fired = simulation.rig.rectified, events(simulation)
+    near = cv2.dilate(np.uint8(simulation.true_depth(START_US + 50_000, rectified) < 2.4), np.ones((7, 7)))
+    u, v = simulation.rig.left.to_rectified(rectified.R_rect[0], rectified.K)[fired["y"], fired["x"]].T.astype(int)
+    assert len(fired) > 500
+    assert near[v.clip(0, len(near) - 1), u.clip(0, near.shape[1] - 1)].mean() > 0.95 > 0.8 > near.mean()
