@@ -14,6 +14,7 @@ from esvo_py.depth.shared import (
     depth_image,
     fresh_events,
     grown,
+    image_flow,
     parabola_peak,
     splat,
     spread,
@@ -191,7 +192,6 @@ def accumulate(
 @inline
 def flow_direction(twist: Array, x: float, y: float, rho: float) -> tuple[float, float]:
     """The unit vector along which a still point moves in the image."""
-    dz = twist[4] * x - twist[3] * y - twist[2] * rho
-    du, dv = twist[5] * y - twist[4] - twist[0] * rho - x * dz, twist[3] - twist[5] * x - twist[1] * rho - y * dz
+    du, dv = image_flow(twist, x, y, rho)
     length = np.sqrt(du * du + dv * dv) + 1e-9
     return du / length, dv / length

@@ -5,16 +5,14 @@ import numpy as np
 
 from esvo_py.calibration.alignment import realigned
 from esvo_py.data import Array, DepthImage, MapView, State
-from esvo_py.depth.fusion import ESTIMATE, FORGOTTEN_SIGMA_PX, DepthFilter, reprojection
+from esvo_py.depth.fusion import ESTIMATE, FORGOTTEN_SIGMA_PX, DepthFilter
 from esvo_py.depth.instant import InstantStereo
+from esvo_py.depth.novelty import new_events
 from esvo_py.depth.shared import AGREEMENT_PX, confidence_of, depth_image, fresh_events, grown, mask_of
-from esvo_py.numerics.geometry import inverse
 from esvo_py.rig import Rectified
 
 REST_PX_S = 2.0  # below this image motion the world's own edges hardly fire, so whatever fires is moving
 WINDOW_CELLS = 5  # the side of the window whose events decide whether a cell moves
-LEAST_BRIGHTNESS = 30  # of 127: an earlier surface this bright held an edge there, not a trail
-TOLERANCE_PX, TOLERANCE_SHARE = 1.0, 0.15  # of the predicted image motion, for errors of depth and of the poses
 NEW_SHARE, FEWEST_NEW = 0.45, 20  # of a window's events: a still scene's noise stays well below both
 NEARER_SHARE = 0.1  # of the depth: one thing is in front of another if nearer by this, and by AGREEMENT_PX
 MAP_REACH_CELLS = 4  # the map explains a match if it has something as near within this
@@ -44,7 +42,8 @@ class Movers:
         self._cells = self._stereo.match(realigned(view.frame, view.row_shift_px), view.T_world_rect)
         disparity, variance = self._cells["disparity"].copy(), self._cells["variance"].copy()
         events, self._fired = fresh_events(view.frame, self._rectified.size)
-        new = self._new(events, self._fired, disparity, view, earlier) if earlier else np.zeros(len(events), bool)
+        matched = disparity[tuple(self._fired[:, ::-1].T // self._stereo.cell_px)]
+        new = new_events(events, matched, view, earlier, self._rectified) if earlier else np.zeros(len(events), bool)
         self._moving = self._mostly(self._fired, new) & (variance < np.square(MOVING_SIGMA * disparity))
         self._resting = self._at_rest(view, float(disparity.max()))
         if self._view and (view.state == State.LOST or not self._resting):
@@ -84,22 +83,6 @@ class Movers:
             return True
         speed, turn = np.linalg.norm(view.poses[view.frame.t_us][1].reshape(2, 3), axis=1)
         return bool(self._rectified.K[0, 0] * turn + largest_disparity * speed / self._rectified.baseline_m < REST_PX_S)
-
-    def _new(self, events: Array, pixels: Array, disparity: Array, view: MapView, earlier: MapView) -> Array:
-        """Which events had no edge of their polarity in the earlier surface, where a still thing would have been."""
-        rectified, (u, v), cell = self._rectified, pixels.T, self._stereo.cell_px
-        step = inverse(earlier.T_world_rect) @ view.T_world_rect
-        P = reprojection(step, rectified.K, rectified.focal_times_baseline)
-        matched = disparity[v // cell, u // cell]
-        then = P @ np.array([*events[:, :2].T, np.ones(len(u)), matched])
-        then = (then[:2] / np.maximum(then[2], 1e-6)).T
-        testable = ((then >= 0) & (then < np.subtract(rectified.size, 1))).all(1) & (matched > 0)
-        u, v = np.rint(then * testable[:, None]).astype(int).T
-        surface = earlier.frame.left
-        dark = surface > -LEAST_BRIGHTNESS, surface < LEAST_BRIGHTNESS  # for OFF and for ON events
-        off, on = (cv2.distanceTransform(mask.view(np.uint8), cv2.DIST_C, 3)[v, u] for mask in dark)
-        tolerance_px = TOLERANCE_PX + TOLERANCE_SHARE * np.linalg.norm(then - events[:, :2], axis=1)
-        return testable & (np.where(events[:, 3] > 0, on, off) > tolerance_px)
 
     def _mostly(self, pixels: Array, chosen: Array) -> Array:
         """The cells in whose window most events are chosen ones."""

@@ -125,7 +125,8 @@ class OccupancyMapper:
         """An even sample of the measured pixels, and one of the filled-in ones."""
         rectified, confidence = self._rectified, confidence_of(image)
         measured = np.flatnonzero(confidence > 1 / (1 + (MOST_SIGMA_PX / HALF_CONFIDENCE_PX) ** 2))
-        measured = measured[:: len(measured) // MEASURED_BEAMS + 1]
+        stride = len(measured) // MEASURED_BEAMS + 1
+        measured = measured[self._images % stride :: stride]
         step = int(np.ceil(np.sqrt(confidence.size / FILLED_BEAMS)))
         v, u = np.nonzero((confidence[::step, ::step] == 0) & (image.depth[::step, ::step] > 0))
         pixels = np.concatenate([measured, step * (v * confidence.shape[1] + u)])

@@ -80,6 +80,13 @@ def splat(image: Array, u: float, v: float, weight: float) -> None:
 
 
 @inline
+def image_flow(twist: Array, x: float, y: float, rho: float) -> tuple[float, float]:
+    """The velocity of a still point at normalised (x, y) and inverse depth `rho`, in focal lengths a second."""
+    dz = twist[4] * x - twist[3] * y - twist[2] * rho
+    return twist[5] * y - twist[4] - twist[0] * rho - x * dz, twist[3] - twist[5] * x - twist[1] * rho - y * dz
+
+
+@inline
 def parabola_peak(before: float, peak: float, after: float) -> float:
     """How far from the middle of three evenly spaced scores their parabola's vertex lies, in steps."""
     return (after - before) / (2 * (2 * peak - before - after) + 1e-9)

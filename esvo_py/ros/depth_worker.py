@@ -15,8 +15,6 @@ from esvo_py.ros.follower import Follower
 from esvo_py.ros.navigation import Navigation
 from esvo_py.ros.wire import Parcel, Setup
 
-POINTS_PERIOD_NS = 100_000_000
-
 
 @dataclass(frozen=True)
 class Outputs:
@@ -41,7 +39,7 @@ class DepthWorker:
         self._depth = node.create_publisher(Image, "depth/image", 2)
         self._confidence = node.create_publisher(Image, "depth/confidence", 2)
         self._info = node.create_publisher(CameraInfo, "depth/camera_info", 2)
-        self._points, self._points_sent_ns = node.create_publisher(PointCloud2, "points", 1), 0
+        self._points = node.create_publisher(PointCloud2, "points", 1)
 
     def offer(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None, outputs: Outputs) -> None:
         """Returns at once. Raises what an earlier view raised."""
@@ -63,9 +61,7 @@ class DepthWorker:
 
     def _work(self, setup: Setup, stage: DepthStage, frame: Parcel, view: MapView | None, outputs: Outputs) -> None:
         results, rectified, began_s = self._node.results, setup.rig.rectified, time.thread_time()
-        watched = [publisher.get_subscription_count() for publisher in (self._depth, self._confidence)]
-        points_due = abs(frame.stamp_ns - self._points_sent_ns) >= POINTS_PERIOD_NS
-        watched.append(points_due and self._points.get_subscription_count())
+        watched = [publisher.get_subscription_count() for publisher in (self._depth, self._confidence, self._points)]
         with self.busy:
             stage.step(view)
             depth = stage.image() if any(watched) or (results and results.wants_depth(frame.t_us)) else None
@@ -77,7 +73,7 @@ class DepthWorker:
         if depth and watched[1] and depth.confidence is not None:
             self._confidence.publish(cdr.image(frame.stamp_ns, setup.rect_frame, depth.confidence))
         if depth and watched[2]:
-            points, self._points_sent_ns = apply(outputs.T_points_rect, stage.seen_points()), frame.stamp_ns
+            points = apply(outputs.T_points_rect, stage.seen_points())
             self._points.publish(cdr.cloud(frame.stamp_ns, outputs.points_frame, points))
         if self._info.get_subscription_count():
             self._info.publish(cdr.camera_info(frame.stamp_ns, setup.rect_frame, rectified.size, rectified.K))
