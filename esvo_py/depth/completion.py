@@ -8,6 +8,7 @@ import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.depth.shared import AGREEMENT_PX, LEAST_DISPARITY_PX, spread
+from esvo_py.numerics.jit import inline, kernel
 
 COLUMNS = 115  # of the grid of cells that planes are chosen on: 4 px each on a small sensor
 HALF_WEIGHT_PX2 = 0.6  # a cell whose pixels are all measured with this variance has half of the full weight
@@ -42,24 +43,18 @@ def complete(disparity: Array, variance: Array, edges: Array) -> tuple[Array, Ar
     places = np.dstack([columns, rows, np.ones_like(rows)])
     planes, walls = find_planes(places[mass > 0], measured[mass > 0], weight[mass > 0])
 
-    # Each measured cell votes for the planes that pass through it, and the votes spread.
-    offers = places @ planes.T
-    votes = _inlier_weight(offers, measured[..., None]) * weight[..., None]
+    offers = (places.reshape(-1, 3) @ planes.T).reshape(*mass.shape, -1)
+    votes, passage = _votes(offers, measured, weight), np.exp(-(1 + EDGE_COST * edges) / REACH_CELLS)
     for _ in range(2):
-        spread(votes, np.exp(-(1 + EDGE_COST * edges) / REACH_CELLS))
-    offers = np.maximum(offers, offers[..., walls].max(-1, initial=LEAST_DISPARITY_PX, keepdims=True))
-    winner = np.take_along_axis(offers, votes.argmax(-1)[..., None], -1)
-    offsets, winner = offers - winner, winner[..., 0]
-    disagreement = ((votes * np.minimum(np.abs(offsets), OUTVOTED_PX)).sum(-1) + FAINT) / (votes.sum(-1) + FAINT)
-    votes *= np.abs(offsets) < BLEND_SHARE * winner[..., None]
-    surface = winner + (votes * offsets).sum(-1) / (votes.sum(-1) + 1e-30)
+        spread(votes, passage)
+    surface, disagreement = _elect(offers, votes, offers[..., walls].max(-1, initial=LEAST_DISPARITY_PX))
 
     # Surfaces are not all flat, so they bend towards the measurements.
     residual: Array = measured - surface
     near: Array = weight * (np.abs(residual) < AGREEMENT_PX + 3 * INLIER_SHARE * measured)
     pull, hold = (cv2.GaussianBlur(image, (0, 0), BEND_CELLS) for image in (near * residual, near))
     filled = cv2.resize(surface + pull / (hold + STIFFNESS), (width, height))
-    trusted = cv2.resize(disagreement / winner, (width, height)) <= MOST_DISAGREEMENT
+    trusted = cv2.resize(disagreement, (width, height)) <= MOST_DISAGREEMENT
     apart = (information > 0) & (np.abs(filled - disparity) > AGREEMENT_PX)  # such as a pole, which no plane explains
     return np.where(apart, disparity, filled), trusted | (information > 0)
 
@@ -72,24 +67,25 @@ def find_planes(places: Array, disparity: Array, weight: Array) -> tuple[Array, 
     rng = np.random.default_rng(0)
     sample = rng.permutation(len(places))[:SAMPLES]
     places, disparity, weight = places[sample], disparity[sample], weight[sample]
-    products = (places[:, :, None] * np.column_stack([places, disparity])[:, None]).reshape(-1, 12).astype(float)
+    products = (places[:, :, None] * np.column_stack([places, disparity])[:, None]).reshape(-1, 12)
+    columns, rows = places[:, 0].copy(), places[:, 1].copy()
 
     def fit(weights: Array) -> Array:
         """Weighted least squares, for each row of weights."""
-        sums = (weights @ products).reshape(-1, 3, 4)
+        sums = (weights @ products).reshape(-1, 3, 4).astype(float)
         prior = np.diag([TILT_PRIOR, TILT_PRIOR, 0]) * sums[:, 2:, 2:3] + 1e-9 * np.eye(3)
         return np.linalg.solve(sums[..., :3] + prior, sums[..., 3:])[..., 0].astype(np.float32)
 
-    seeds, radius = places[rng.integers(len(places), size=(TRIALS, 1))], rng.uniform(*TRIAL_CELLS, (TRIALS, 1))
-    distance = np.hypot(seeds[..., 0] - places[:, 0], seeds[..., 1] - places[:, 1])
-    corners = (rng.random(distance.shape, np.float32) + (distance > radius)).argpartition(min(2, len(places) - 1))[
-        :, :3
-    ]
+    def inliers_of(planes: Array, radii: Array) -> Array:
+        return _inliers_within(planes, seeds, radii, columns, rows, disparity)
+
+    seeds, radii = rng.integers(len(places), size=TRIALS), rng.uniform(*TRIAL_CELLS, TRIALS)
+    corners = _corners(seeds, radii, rng.integers(len(places), size=(TRIALS, 3)), columns, rows)
     trials = (np.linalg.pinv(places[corners]) @ disparity[corners, None])[..., 0]
     for growth in (1, 3, 9):  # each trial is refitted to its inliers in a growing circle
-        trials = fit(weight * (distance < growth * radius) * _inlier_weight(trials @ places.T, disparity))
+        trials = fit(weight * inliers_of(trials, growth * radii))
 
-    inliers, unexplained, members = _inlier_weight(trials @ places.T, disparity), weight, []
+    inliers, unexplained, members = inliers_of(trials, np.full(TRIALS, np.inf)), weight, []
     for _ in range(MOST_PLANES):  # greedily, the trial that explains most of what is left
         best = inliers[(inliers @ unexplained).argmax()]
         members.append(best * unexplained)
@@ -99,5 +95,60 @@ def find_planes(places: Array, disparity: Array, weight: Array) -> tuple[Array, 
     return planes, (support > WALL_SHARE * weight.sum()) & (behind < SEEN_THROUGH * support)
 
 
-def _inlier_weight(offered: Array, measured: Array) -> Array:
-    return np.maximum(1 - np.square((offered - measured) / np.maximum(INLIER_SHARE * measured, INLIER_PX)), 0)
+@kernel
+def _corners(seeds: Array, radii: Array, starts: Array, columns: Array, rows: Array) -> Array:
+    """For each start, the first cell from there on that lies within its seed's radius. Cells are in random order."""
+    corners = starts.copy()
+    for trial, seed in enumerate(seeds):
+        for corner in range(3):
+            k = starts[trial, corner]
+            while (columns[k] - columns[seed]) ** 2 + (rows[k] - rows[seed]) ** 2 > radii[trial] ** 2:
+                k = k + 1 if k + 1 < len(columns) else 0
+            corners[trial, corner] = k
+    return corners
+
+
+@kernel
+def _inliers_within(planes: Array, seeds: Array, radii: Array, columns: Array, rows: Array, disparity: Array) -> Array:
+    """For each plane, the inlier weight of each cell within the radius of its seed, and 0 for the others."""
+    weights = np.empty((len(planes), len(columns)), np.float32)
+    for trial, seed in enumerate(seeds):
+        (a, b, c), reach = planes[trial], np.float32(radii[trial] ** 2)
+        for k in range(len(columns)):
+            near = (columns[k] - columns[seed]) ** 2 + (rows[k] - rows[seed]) ** 2 < reach
+            weights[trial, k] = _inlier_weight(a * columns[k] + b * rows[k] + c, disparity[k]) if near else 0
+    return weights
+
+
+@kernel
+def _votes(offers: Array, measured: Array, weight: Array) -> Array:
+    """Each measured cell votes for the planes that pass through it."""
+    votes = np.zeros_like(offers)
+    for row, column in zip(*np.nonzero(weight)):
+        for k, offered in enumerate(offers[row, column]):
+            votes[row, column, k] = weight[row, column] * _inlier_weight(offered, measured[row, column])
+    return votes
+
+
+@kernel
+def _elect(offers: Array, votes: Array, nearest_wall: Array) -> tuple[Array, Array]:
+    """Each cell's disparity, and how far its planes disagree as a share of that. No plane is seen through a wall."""
+    surface, disagreement = np.empty_like(nearest_wall), np.empty_like(nearest_wall)
+    for row, column in np.ndindex(surface.shape):
+        own, offered, wall = votes[row, column], offers[row, column], nearest_wall[row, column]
+        winner = max(offered[own.argmax()], wall)
+        apart = total = blend = blended = 0.0
+        for k in range(len(own)):
+            offset = max(offered[k], wall) - winner
+            facet = own[k] * (abs(offset) < BLEND_SHARE * winner)
+            apart, total = apart + own[k] * min(abs(offset), OUTVOTED_PX), total + own[k]
+            blend, blended = blend + facet * offset, blended + facet
+        surface[row, column] = winner + blend / (blended + 1e-30)
+        disagreement[row, column] = (apart + FAINT) / (total + FAINT) / winner
+    return surface, disagreement
+
+
+@inline
+def _inlier_weight(offered: float, measured: float) -> float:
+    error = (offered - measured) / max(np.float32(INLIER_SHARE) * measured, np.float32(INLIER_PX))
+    return max(np.float32(1) - error * error, np.float32(0))

@@ -59,8 +59,7 @@ class Movers:
         behind = disparity - np.maximum(NEARER_SHARE * disparity, AGREEMENT_PX)
         unmapped = behind > grown(self._to_cells(mapped), MAP_REACH_CELLS)
         shown = self._resting | self._moving | unmapped & (variance < np.square(UNMAPPED_SIGMA * disparity))
-        gone = np.abs(mapped - self._to_pixels(self._vacated.estimates["disparity"])) < AGREEMENT_PX
-        gone |= mapped < self._to_pixels(behind * shown)
+        gone = self._has_moved(mapped) | (mapped < self._to_pixels(behind * shown))
 
         # A slice holds a sample of the events. Under way the outline is drawn thin, as the background fires too.
         now = self._to_pixels(disparity * shown) * mask_of(self._fired, mapped.shape, 2 if self._resting else 1)
@@ -71,11 +70,15 @@ class Movers:
         return image
 
     def removed_from(self, image: DepthImage) -> DepthImage:
-        """The image without anything near, in place and in depth, to where things move or have just moved."""
-        moved = self._to_pixels(grown(self._vacated.estimates["disparity"].copy(), WINDOW_CELLS // 2))
-        disparity = self._rectified.focal_times_baseline / image.depth
-        gone = (moved > 0) & (np.abs(disparity - moved) < AGREEMENT_PX + 2 * NEARER_SHARE * moved)
+        """The image of the still world alone."""
+        gone = self._has_moved(self._rectified.focal_times_baseline / image.depth)
         return DepthImage(image.t_us, np.where(gone, np.float32(np.nan), image.depth), confidence_of(image) * ~gone)
+
+    def _has_moved(self, disparity: Array) -> Array:
+        """The pixels that are near, in place and in depth, to where things move or have just moved."""
+        moved = grown(self._vacated.estimates["disparity"].copy(), WINDOW_CELLS // 2)
+        tolerance = (AGREEMENT_PX + 2 * NEARER_SHARE * moved) * (moved > 0)
+        return np.abs(disparity - self._to_pixels(moved)) < self._to_pixels(tolerance)
 
     def _at_rest(self, view: MapView, largest_disparity: float) -> bool:
         """A rig whose motion is unknown counts as resting: there is no map then, so all that fires is shown."""
