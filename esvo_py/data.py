@@ -90,7 +90,7 @@ class Frame:
     t_us: int
     left: Array  # (height, width) int8, rectified: polarity times 127 exp(-age / decay)
     right: Array
-    decay_s: float
+    decay_s: float  # that of a typical event; busy parts of the image have a shorter one, and quiet parts a longer
     slices: tuple[Slice, ...]
 
 
@@ -116,11 +116,26 @@ class Motion:
     twist_covariance: Array  # (6, 6)
     epoch: int = 0  # changes when tracking starts afresh, so that older landmarks no longer line up
     quality: Quality = Quality()
+    at_rest: Array | None = None  # (6,) gyro bias (rect frame) and gravity (odom), if the IMU alone began the run
 
     @property
     def T_world_left(self) -> Array:
         """The pose that is written to the trajectory."""
         return self.T_world_odom @ self.T_odom_left
+
+
+@dataclass(frozen=True)
+class ImuEstimate:
+    """What the mapper's bundle adjustment knows about the IMU."""
+
+    trusted: bool  # False while its mounting is unknown, or the cameras contradict it
+    R_rect_imu: Array
+    delay_s: float  # how much later it stamps a moment than the cameras do, beyond the calibration's shift
+    # (12,) what to add to the tracker's velocity, in the world; gyro and accel bias, in the rectified frame; and
+    # gravity, in the world. None unless a keyframe has just renewed them.
+    states: Array | None
+    covariance: Array  # (12, 12) of these
+    up: Array | None  # the unit vector against gravity in the world, if that has ever been known
 
 
 @dataclass(frozen=True)
@@ -135,6 +150,9 @@ class EdgeMap:
     decay_s: float  # of the frame; the shorter it is, the faster the image moves
     epoch: int  # of the motions that it was built from; 0 if the mapper has had none
     provisional: bool  # made from one stereo pair without poses, for the tracker to start on
+    imu: ImuEstimate | None = None
+    proven: Array | None = None  # for each edge, whether it has been seen to move with the world; None for all
+    odom_covariance: Array | None = None  # (6, 6) of the pose that a restarted tracker goes on from
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The block mapper: points are born by block matching, and refined for as long as events confirm them."""
+"""The block mapper: landmarks are new by block matching, and refined for as long as events confirm them."""
 
 import math
 
@@ -7,42 +7,45 @@ import numpy as np
 from esvo_py.data import FRAME_US, LEFT, RIGHT, SLICE_US, Array, Frame, Keyframe, Poses, Slice
 from esvo_py.mapping import initialisation, landmarks
 from esvo_py.mapping.cloud import Cloud
-from esvo_py.mapping.health import judge
+from esvo_py.mapping.health import update_health
+from esvo_py.mapping.moving import MovingMask
 from esvo_py.mapping.neighbours import compare_neighbours
 from esvo_py.mapping.recovery import relocate
-from esvo_py.mapping.weights import share_say
+from esvo_py.mapping.weights import pose_weights
 from esvo_py.mapping.window import Window
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import apply, inverse, moved
-from esvo_py.rig import Rectified
+from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
 SLICE_S = SLICE_US * 1e-6
 GATE_PX = 1.5
-FLOW_DOUBT = 0.1  # of the typical flow
+FLOW_SIGMA = 0.1  # of the typical flow
 STRAIGHT_PX = 5.0  # an edge is taken to move this far at constant speed, so slow slices are paired together
 
 # A keyframe is due when the image has moved this far, in focal lengths, but not sooner or later than this.
-KEYFRAME_TRAVEL, KEYFRAME_US, RUSH_TRAVEL = 0.035, (150_000, 400_000), 0.15
+KEYFRAME_TRAVEL, KEYFRAME_US, FAST_TRAVEL = 0.035, (150_000, 400_000), 0.15
 YOUNG_KEYFRAMES = 6  # a window with fewer hurries, to mend the first guesses
 LEAST_SPACING_PX = 3.0
-BIRTHS_SHARE = 0.15  # of the budget, tried at a time
-FULL_SEARCH_EVERY = 3  # other searches stop a little beyond the nearest points
+NEW_SHARE = 0.15  # of the budget, tried at a time
+FULL_SEARCH_EVERY = 3  # other searches stop a little beyond the nearest landmarks
 TRUSTED_SIGMA = 0.015  # of the depth
 
 
 class BlockMapper:
-    """Holds the points. Between keyframes it sums how each point's events miss it; a keyframe acts on the sums."""
+    """Holds the landmarks. Between keyframes it sums how each landmark's events residual it; a keyframe acts on the sums."""
 
-    def __init__(self, rectified: Rectified, settings: Settings, cloud: Cloud, poses_fixed: bool) -> None:
-        self._rectified, self._pinhole, self._cloud = rectified, rectified.pinhole, cloud
+    def __init__(self, rig: Rig, settings: Settings, cloud: Cloud, poses_fixed: bool) -> None:
+        self._rectified, self._pinhole, self._cloud = rig.rectified, rig.rectified.pinhole, cloud
         self._budget, self._poses_fixed = settings.edge_points, poses_fixed
         capacity = 3 * settings.edge_points
-        self._points = np.zeros(capacity, landmarks.POINT)
+        self._landmarks = np.zeros(capacity, landmarks.LANDMARK)
         self._sums = np.zeros((2, capacity), e.EVENT_SUMS)
+        self._hidden = np.zeros(capacity, bool)  # whether each was under the mask since the last keyframe
         self._since_keyframe: list[tuple[Array, Array]] = []  # the pose and twist at the end of each slice
         self._travel, self._spacing_px, self._searches = 0.0, LEAST_SPACING_PX, 0
-        self.window = Window(capacity, rectified)
+        self.window = Window(self._landmarks, rig, poses_fixed)
+        self.moving = MovingMask(self._pinhole)
         self.keyframe: Keyframe | None = None  # the one that the last step made
         self.piece, self._keyframes, self._retired = 0, 0, [np.empty((0, 3))]
         self._look_from(np.eye(4))
@@ -55,57 +58,62 @@ class BlockMapper:
         correction = self._make_keyframe(frame.t_us) if due else np.eye(4)
         T_world_rect, twist = poses[frame.t_us]
         self._look_from(correction @ T_world_rect)
-        if due or len(self.window) < YOUNG_KEYFRAMES or self._travel > KEYFRAME_TRAVEL:
-            self._add_points(frame, twist)
+        if due or self.window.linked < YOUNG_KEYFRAMES or self._travel > KEYFRAME_TRAVEL:
+            self._add_landmarks(frame, twist)
         return correction
 
     def provisional_edges(self, frame: Frame, twist: Array) -> Array:
         """Edges from this frame alone, for a tracker that has no map. The map is not changed."""
         found = initialisation.fresh_edges(frame.left, LEAST_SPACING_PX, self._budget // 3)
-        born = initialisation.triangulate(
+        new = initialisation.triangulate(
             frame, found, np.eye(4), twist, self.window.misalignment, self._rectified, np.inf
         )
-        edges = landmarks.view(born, np.eye(4), self._pinhole)[1]
-        edges["weight"] = share_say(edges, np.zeros(len(edges)), self._rectified)
+        edges = landmarks.view(new, np.eye(4), self._pinhole)[1]
+        edges["weight"] = pose_weights(edges, np.zeros(len(edges)), self._rectified)
         return edges
+
+    @property
+    def proven(self) -> Array:
+        """For each of `edges`, whether two keyframes have found it where a static edge would be."""
+        return self._landmarks["confirmed"][self._slots] >= 2
 
     def recover(self, frame: Frame, T_world_rect: Array, twist: Array) -> Array | None:
         """After a loss, the correction that puts a guessed pose back into the map. If none does, the map is retired."""
         self._sums[:], self._since_keyframe, self._travel = 0, [], 0.0
         fresh = self.provisional_edges(frame, twist)
         for T_guess in (T_world_rect, self._T_world_rect):
-            slots, edges = landmarks.view(self._points, inverse(T_guess), self._pinhole)
-            T_guess_rect = relocate(edges[self._points["confirmed"][slots] > 1], fresh, self._pinhole)
+            slots, edges = landmarks.view(self._landmarks, inverse(T_guess), self._pinhole)
+            T_guess_rect = relocate(edges[self._landmarks["confirmed"][slots] > 1], fresh, self._pinhole)
             if T_guess_rect is not None:
                 self._look_from(T_guess @ T_guess_rect)
                 return self._T_world_rect @ inverse(T_world_rect)
-        self._remove(np.flatnonzero(self._points["health"] > 0))
-        self.window.clear()
+        self._remove(np.flatnonzero(self._landmarks["health"] > 0))
+        self.window.linked = 0
         self.piece += 1
         self._look_from(T_world_rect)
         return None
 
     def trusted_edges(self, T_world_rect: Array) -> Array:
         """The edges whose depth is worth showing, as seen from a pose."""
-        slots, edges = landmarks.view(self._points, inverse(T_world_rect), self._pinhole)
-        return edges.compress(self._points["trusted"][slots] > 0)
+        slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
+        return edges.compress(self._landmarks["trusted"][slots] > 0)
 
     def local_points(self) -> Array:
-        """The trusted points that are still being refined, in the world."""
+        """The trusted landmarks that are still being refined, in the world."""
         return landmarks.positions(
-            self._points, np.flatnonzero((self._points["health"] > 0) & (self._points["trusted"] > 0))
+            self._landmarks, np.flatnonzero((self._landmarks["health"] > 0) & (self._landmarks["trusted"] > 0))
         )
 
     def _look_from(self, T_world_rect: Array) -> None:
         self._T_world_rect = T_world_rect
-        self._slots, self.edges = landmarks.view(self._points, inverse(T_world_rect), self._pinhole)
+        self._slots, self.edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
 
     def _project(self, T_world_rect: Array, twist: Array) -> list[Array]:
         T_rect_map, misalignment = inverse(T_world_rect) @ self._T_world_rect, self.window.misalignment
         return [e.project(self.edges, T_rect_map, twist, side, self._pinhole, misalignment) for side in (LEFT, RIGHT)]
 
     def _watch(self, slices: list[Slice], poses: Poses) -> None:
-        """Pairs the events with the points."""
+        """Pairs the events with the landmarks."""
         sums = np.zeros((2, len(self._slots)), e.EVENT_SUMS)
         rho = float(self.edges["rho"].mean()) if len(self.edges) else 0.0
         self._since_keyframe += [poses[piece.t_us] for piece in slices]
@@ -121,18 +129,23 @@ class BlockMapper:
             T_world_rect, twist = poses[middle.t_us]
             for side, seen in enumerate(self._project(moved(T_world_rect, at_s * twist), twist)):
                 events = _joined([piece.right if side else piece.left for piece in group], ends_s)
-                e.observe(seen, events, (at_s, span_s), (GATE_PX, FLOW_DOUBT * flow_px), 0, self._pinhole, sums[side])
+                e.observe(seen, events, (at_s, span_s), (GATE_PX, FLOW_SIGMA * flow_px), 0, self._pinhole, sums[side])
+        self.moving.update(self.edges, sums, GATE_PX)
+        hidden = self.moving.covers(self.edges)
+        sums[:, hidden] = 0
+        self._hidden[self._slots[hidden]] = True
         landmarks.add_sums(self._sums, self._slots, sums)
 
     def _keyframe_is_due(self) -> bool:
-        waited_us, young = len(self._since_keyframe) * SLICE_US, len(self.window) < YOUNG_KEYFRAMES
-        soonest_us = FRAME_US if young or self._travel > RUSH_TRAVEL else KEYFRAME_US[0]
+        waited_us, young = len(self._since_keyframe) * SLICE_US, self.window.linked < YOUNG_KEYFRAMES
+        soonest_us = FRAME_US if young or self._travel > FAST_TRAVEL else KEYFRAME_US[0]
         far_enough = self._travel >= (KEYFRAME_TRAVEL / 2 if young else KEYFRAME_TRAVEL)
         return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and far_enough)
 
     def _make_keyframe(self, now_us: int) -> Array:
-        """Refines poses and points with what was seen since the last one. Returns the correction of the poses."""
+        """Refines poses and landmarks with what was seen since the last one. Returns the correction of the poses."""
         T_world_rect, twist = self._since_keyframe[(len(self._since_keyframe) - 1) // 2]
+        mean_twist = np.mean([twist for _, twist in self._since_keyframe], axis=0)
         span_s, t_us = len(self._since_keyframe) * SLICE_S, now_us - len(self._since_keyframe) // 2 * SLICE_US
         self._since_keyframe, self._travel = [], 0.0
         self._look_from(T_world_rect)
@@ -142,66 +155,71 @@ class BlockMapper:
             return np.eye(4)
 
         seen, typical_rho = self._project(T_world_rect, twist), float(np.median(self.edges["rho"]))
-        self.window.add(T_world_rect, slots, seen, sums, typical_rho)
+        self.window.add(t_us, T_world_rect, mean_twist, typical_rho)
+        self.window.observe(slots, seen, sums)
         for side in (LEFT, RIGHT):
-            landmarks.steer(self._points, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole)
-        self.window.refine_points(self._points, slots[self._points["confirmed"][slots] < 3])
-        T_refined = self.window.refine_poses(self._points, typical_rho, self._poses_fixed)
-        errors_px = self.window.refine_points(self._points, slots)
+            landmarks.refine_directions(
+                self._landmarks, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole
+            )
+        self.window.refine_landmarks(slots[self._landmarks["confirmed"][slots] < 3])
+        T_refined = self.window.adjust(typical_rho, True)
+        residuals_px = self.window.refine_landmarks(slots)
 
-        judge(self._points, slots, np.stack(seen), sums["count"], errors_px.T, span_s)
-        unseen = np.flatnonzero((self.window.sighting_counts == 0) & (self._points["health"] > 0))
-        self._remove(np.union1d(slots[self._points["health"][slots] < 1], unseen))
-        slots, edges = landmarks.view(self._points, inverse(T_refined), self._pinhole)
+        hidden, self._hidden = self._hidden[slots], np.zeros_like(self._hidden)
+        update_health(self._landmarks, slots, np.stack(seen), sums["count"], residuals_px.T, span_s, hidden)
+        unseen = np.flatnonzero((self.window.observation_counts == 0) & (self._landmarks["health"] > 0))
+        self._remove(np.union1d(slots[self._landmarks["health"][slots] < 1], unseen))
+        slots, edges = landmarks.view(self._landmarks, inverse(T_refined), self._pinhole)
         self._trust(slots, edges)
-        edges = edges.compress((self._points["confirmed"][slots] > 1) & (self._points["health"][slots] > 0))
+        edges = edges.compress((self._landmarks["confirmed"][slots] > 1) & (self._landmarks["health"][slots] > 0))
         retired = apply(inverse(T_refined), np.concatenate(self._retired)).astype(np.float32)
-        self.keyframe = Keyframe(self._keyframes, t_us, self.piece, T_refined, edges, None, retired)
+        up = None if (up := self.window.inertial.up) is None else up @ T_refined[:3, :3]
+        self.keyframe = Keyframe(self._keyframes, t_us, self.piece, T_refined, edges, up, retired)
         self._keyframes, self._retired = self._keyframes + 1, [np.empty((0, 3))]
         return T_refined @ inverse(T_world_rect)
 
     def _trust(self, slots: Array, edges: Array) -> None:
-        confirmed = self._points["confirmed"][slots]
-        sure = (confirmed > 0) & (edges["rho_variance"] < (TRUSTED_SIGMA * edges["rho"]) ** 2)
-        agreed, doubled = compare_neighbours(edges, sure, confirmed, self._pinhole)
-        self._points["trusted"][slots] = agreed & ~doubled
+        confirmed = self._landmarks["confirmed"][slots]
+        certain = (confirmed > 0) & (edges["rho_variance"] < (TRUSTED_SIGMA * edges["rho"]) ** 2)
+        agreed, doubled = compare_neighbours(edges, certain, confirmed, self._pinhole)
+        self._landmarks["trusted"][slots] = agreed & ~doubled
         self._remove(slots[doubled])
 
-    def _add_points(self, frame: Frame, twist: Array) -> None:
+    def _add_landmarks(self, frame: Frame, twist: Array) -> None:
         seen = e.project(self.edges, np.eye(4), twist, LEFT, self._pinhole, self.window.misalignment)
         in_view = self._slots[seen["rho"] >= 0]
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
         fresh = initialisation.RECENT if frame.slices[-1].structure > initialisation.CLEAN else initialisation.FRESH
         found = initialisation.find_edges(
-            frame.left, seen, self._spacing_px, min(int(BIRTHS_SHARE * self._budget), room), fresh
+            frame.left, seen, self._spacing_px, min(int(NEW_SHARE * self._budget), room), fresh
         )
 
         self._searches += 1
         narrow = len(in_view) > 100 and self._searches % FULL_SEARCH_EVERY
         most_rho = 1.3 * np.partition(seen["rho"], -len(seen) // 100)[-len(seen) // 100] if narrow else np.inf
         misalignment = self.window.misalignment
-        born = initialisation.triangulate(
+        new = initialisation.triangulate(
             frame, found, self._T_world_rect, twist, misalignment, self._rectified, most_rho
         )
 
-        health = self._points["health"]
-        if (lacking := len(born) - np.count_nonzero(health < 1)) > 0:
-            worth = np.where(health > 0, self.window.sighting_counts, 255)
+        health = self._landmarks["health"]
+        if (lacking := len(new) - np.count_nonzero(health < 1)) > 0:
+            worth = np.where(health > 0, self.window.observation_counts, 255)
             worth[in_view] = 255
             self._remove(np.argsort(worth, kind="stable")[:lacking])
-        self._points[np.flatnonzero(health < 1)[: len(born)]] = born
+        self._landmarks[np.flatnonzero(health < 1)[: len(new)]] = new
         self._look_from(self._T_world_rect)
-        say = share_say(self.edges, self._points["confirmed"][self._slots], self._rectified)
-        self._points["say"][self._slots] = self.edges["weight"] = say
+        weight = pose_weights(self.edges, self._landmarks["confirmed"][self._slots], self._rectified)
+        self._landmarks["weight"][self._slots] = self.edges["weight"] = weight
 
     def _remove(self, slots: Array) -> None:
-        """Trusted points go to the global cloud, unless they failed young: the old ones that fail are mostly hidden."""
-        health, confirmed, trusted = (self._points[name][slots] for name in ("health", "confirmed", "trusted"))
-        retired = landmarks.positions(self._points, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))])
+        """Trusted landmarks go to the global cloud, unless they failed young: the old ones that fail are mostly hidden."""
+        health, confirmed, trusted = (self._landmarks[name][slots] for name in ("health", "confirmed", "trusted"))
+        retired = landmarks.positions(self._landmarks, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))])
         self._cloud.add(retired)
         self._retired.append(retired)
-        self._points["health"][slots] = 0
+        self._landmarks["health"][slots] = 0
         self._sums[:, slots] = 0
         self.window.forget(slots)
 

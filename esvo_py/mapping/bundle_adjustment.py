@@ -1,7 +1,8 @@
-"""Kernels of the joint refinement of keyframe poses, points and the right camera's misalignment.
+"""Kernels of the bundle adjustment: the edge residuals of landmarks, and the Schur complement that eliminates them.
 
-A sighting says where one camera saw one edge at one keyframe, along the edge's normal. Sightings are weighted as if
-their errors followed Student's t, so that a wrong one loses its say instead of dragging the depth with it.
+An observation is a point on the line where one camera saw one landmark at one keyframe. Its residual is its distance
+from the landmark's projected line. Residuals get Student-t weights, so that an outlier cannot drag the solution.
+docs/equations.md has the mathematics.
 """
 
 import math
@@ -10,75 +11,97 @@ from typing import Any
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.mapping.landmarks import USUAL_LAG_PX, to_camera
+from esvo_py.mapping.landmarks import USUAL_LAG_PX, tangent_in, to_camera
+from esvo_py.mapping.states import VISUAL
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.jit import inline, kernel
 
-# Columns of a sighting. POSITION is along the normal, in pixels from the principal point. An empty one has no WEIGHT.
-NX, NY, POSITION, WEIGHT, POLARITY, FLOW = range(6)
-SIGHTING_COLUMNS = 6
+OBSERVATION = np.dtype(
+    [
+        ("u", "<f4"),  # px from the principal point
+        ("v", "<f4"),
+        ("weight", "<f4"),  # 1/px²; 0 where there is no observation
+        ("polarity", "<f4"),  # the mean of its events, -1 to 1
+        ("flow", "<f4"),  # along the normal, px/s
+    ]
+)
 
-DEGREES_OF_FREEDOM = 3.0
-LAG_WEIGHT = 1 / 0.2**2
-SHIFT_WEIGHT = 1.0  # per pixel squared; it only damps the step
-LEAST_DISPARITY_PX = 0.02
+DEGREES_OF_FREEDOM = 3.0  # of Student's t; tails this heavy suit events that were paired with the wrong edge
+LAG_WEIGHT = 1 / 0.2**2  # 1/px²: how far a landmark's lag strays from the usual one
+SHIFT_DAMPING = 1.0  # 1/px²: keeps a landmark with poor observations from leaping
+POSE_DAMPING = 1e-3  # of a landmark's damping, when poses are solved for; more would tie the window to the world
+LEAST_DISPARITY_PX = 0.02  # keeps a landmark in front of the camera
+NO_KEYFRAME = -1
 
-# Columns of a linearised sighting.
-ERROR, ROBUST_WEIGHT, BY_POINT, BY_POSE, BY_MISALIGNMENT, KEYFRAME, SIDE = 0, 1, 2, 5, 11, 19, 20
+# Columns of a linearised observation. The derivatives are by shift, rho and lag; by the pose; by the misalignment.
+RESIDUAL, WEIGHT, KEYFRAME, SIDE, BY_LANDMARK, BY_POSE, BY_MISALIGNMENT = 0, 1, 2, 3, 4, 7, 13
+ROW_SIZE = BY_MISALIGNMENT + e.MISALIGNMENT_TERMS
+
+Views = tuple[Array, Array, Array]  # each keyframe's T_rect_world, the misalignment, and the pinhole
 
 
 @kernel
-def linearise(
-    point: Any, sightings: Array, T_rect_world: Array, misalignment: Array, pinhole: Array, rows: Array, system: Array
-) -> int:
-    """Fills `rows` with one point's sightings and returns their number.
-
-    `system` (3, 4) receives the Cholesky factor L of the normal equations of shift, rho and lag, and L⁻¹ times their
-    right side.
-    """
+def linearise(landmark: Any, observations: Array, views: Views, rows: Array) -> int:
+    """Fills `rows` with one landmark's observations, which are (keyframe, side), and returns their number."""
+    T_rect_world, misalignment, pinhole = views
     focal, n = pinhole[0], 0
-    miss = (point.matched_rho - point.rho) * (point.confirmed < 3)  # later the first match only damps the step
-    prior = point.matched_weight / (1 + point.matched_weight * miss * miss / DEGREES_OF_FREEDOM)
-    h00, h10, h11, h20, h21, h22 = SHIFT_WEIGHT * focal * focal, 0.0, prior, 0.0, 0.0, LAG_WEIGHT
-    b0, b1, b2 = 0.0, prior * miss, LAG_WEIGHT * (USUAL_LAG_PX - point.lag)
-    for k in range(len(sightings)):
-        if sightings[k, 0, WEIGHT] == 0 and sightings[k, 1, WEIGHT] == 0:
+    for k in range(len(observations)):
+        if observations[k, 0].weight == 0 and observations[k, 1].weight == 0:
             continue
-        X, Y, Z, ax, ay, az, ox, oy, oz = to_camera(T_rect_world[k], point, 0.0)
+        X, Y, Z, ax, ay, az, ox, oy, oz = to_camera(T_rect_world[k], landmark, 0.0)
+        dx, dy, dz = tangent_in(T_rect_world[k], landmark, (ax, ay, az), (ox, oy, oz))
         scale = 1 / max(Z, 0.05)
         for side in range(2):
-            weight = sightings[k, side, WEIGHT]
-            if weight == 0:
+            seen = observations[k, side]
+            if seen.weight == 0:
                 continue
-            nx, ny, polarity = sightings[k, side, NX], sightings[k, side, NY], sightings[k, side, POLARITY]
-            offset, rho = side * pinhole[3], point.rho * scale
+            offset, rho = side * pinhole[3], landmark.rho * scale
             x, y = X * scale - offset * rho, Y * scale
-            error = sightings[k, side, POSITION] - focal * (nx * x + ny * y) - polarity * point.lag
+            nx, ny = dy - y * dz, x * dz - dx + landmark.slope * offset
+            length = 1 / math.sqrt(nx * nx + ny * ny + 1e-12)
+            nx, ny = nx * length, ny * length
+            residual = nx * (seen.u - focal * x) + ny * (seen.v - focal * y) - seen.polarity * landmark.lag
             if side:
-                basis = e.misalignment_basis(x, y, nx, ny, sightings[k, side, FLOW])
+                basis = e.misalignment_basis(x, y, nx, ny, seen.flow, seen.polarity)
                 for j in range(e.MISALIGNMENT_TERMS):
                     rows[n, BY_MISALIGNMENT + j] = basis[j]
-                    error -= basis[j] * misalignment[j]
+                    residual -= basis[j] * misalignment[j]
             by_pose = e.pose_jacobian(x, y, rho, nx, ny, offset)
             for j in range(6):
                 rows[n, BY_POSE + j] = focal * by_pose[j]
-            by_shift = focal * scale * (nx * (ax - x * az) + ny * (ay - y * az))
-            by_rho = focal * scale * (nx * (ox - offset - x * oz) + ny * (oy - y * oz))
-            weight *= (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + weight * error * error)
-            rows[n, ERROR], rows[n, ROBUST_WEIGHT], rows[n, KEYFRAME], rows[n, SIDE] = error, weight, k, side
-            rows[n, BY_POINT], rows[n, BY_POINT + 1], rows[n, BY_POINT + 2] = by_shift, by_rho, polarity
+            rows[n, BY_LANDMARK] = focal * scale * (nx * (ax - x * az) + ny * (ay - y * az))
+            rows[n, BY_LANDMARK + 1] = focal * scale * (nx * (ox - offset - x * oz) + ny * (oy - y * oz))
+            rows[n, BY_LANDMARK + 2] = seen.polarity
+            rows[n, WEIGHT] = (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM / seen.weight + residual * residual)
+            rows[n, RESIDUAL], rows[n, KEYFRAME], rows[n, SIDE] = residual, k, side
             n += 1
-            w0, w1, w2 = weight * by_shift, weight * by_rho, weight * polarity
-            h00, h10, h11 = h00 + w0 * by_shift, h10 + w1 * by_shift, h11 + w1 * by_rho
-            h20, h21, h22 = h20 + w2 * by_shift, h21 + w2 * by_rho, h22 + w2 * polarity
-            b0, b1, b2 = b0 + w0 * error, b1 + w1 * error, b2 + w2 * error
-    system[0, 0] = math.sqrt(h00)
-    system[1, 0], system[2, 0] = h10 / system[0, 0], h20 / system[0, 0]
-    system[1, 1] = math.sqrt(max(h11 - system[1, 0] ** 2, 1e-12))
-    system[2, 1] = (h21 - system[2, 0] * system[1, 0]) / system[1, 1]
-    system[2, 2] = math.sqrt(max(h22 - system[2, 0] ** 2 - system[2, 1] ** 2, 1e-12))
-    system[0, 3], system[1, 3], system[2, 3] = forward(system, b0, b1, b2)
     return n
+
+
+@kernel
+def factorise(landmark: Any, rows: Array, focal: float, damping: float, without: int, L: Array) -> None:
+    """Solves half way for the landmark's shift, rho and lag, from all rows but those of the keyframe `without`.
+
+    `L` (3, 4) receives the Cholesky factor of the normal equations, and L⁻¹ times their right side.
+    """
+    # The first stereo match is a prior on rho while the landmark is young; later it only damps the step.
+    residual = (landmark.matched_rho - landmark.rho) * (landmark.confirmed < 3)
+    prior = damping / (1 / landmark.matched_weight + residual * residual / DEGREES_OF_FREEDOM)
+    h00, h10, h11, h20, h21, h22 = damping * SHIFT_DAMPING * focal * focal, 0.0, prior, 0.0, 0.0, LAG_WEIGHT
+    b0, b1, b2 = 0.0, prior * residual, LAG_WEIGHT * (USUAL_LAG_PX - landmark.lag)
+    for n in range(len(rows)):
+        weight, residual = rows[n, WEIGHT] * (rows[n, KEYFRAME] != without), rows[n, RESIDUAL]
+        j0, j1, j2 = rows[n, BY_LANDMARK], rows[n, BY_LANDMARK + 1], rows[n, BY_LANDMARK + 2]
+        w0, w1, w2 = weight * j0, weight * j1, weight * j2
+        h00, h10, h11 = h00 + w0 * j0, h10 + w1 * j0, h11 + w1 * j1
+        h20, h21, h22 = h20 + w2 * j0, h21 + w2 * j1, h22 + w2 * j2
+        b0, b1, b2 = b0 + w0 * residual, b1 + w1 * residual, b2 + w2 * residual
+    L[0, 0] = math.sqrt(h00)
+    L[1, 0], L[2, 0] = h10 / L[0, 0], h20 / L[0, 0]
+    L[1, 1] = math.sqrt(max(h11 - L[1, 0] ** 2, 1e-12))
+    L[2, 1] = (h21 - L[2, 0] * L[1, 0]) / L[1, 1]
+    L[2, 2] = math.sqrt(max(h22 - L[2, 0] ** 2 - L[2, 1] ** 2, 1e-12))
+    L[0, 3], L[1, 3], L[2, 3] = forward(L, b0, b1, b2)
 
 
 @inline
@@ -89,69 +112,114 @@ def forward(L: Array, a: float, b: float, c: float) -> tuple[float, float, float
     return a, b, (c - L[2, 0] * a - L[2, 1] * b) / L[2, 2]
 
 
+@inline
+def state_of(rows: Array, n: int, j: int) -> Any:
+    """The index of the state that row n's j-th derivative is by, counting from BY_POSE."""
+    return np.uint64(6 * rows[n, KEYFRAME] + j if j < 6 else VISUAL - e.MISALIGNMENT_TERMS + j - 6)
+
+
+@inline
+def derivatives_of(rows: Array, n: int) -> int:
+    """How many derivatives row n has from BY_POSE on: only the right camera has a misalignment."""
+    return 6 + e.MISALIGNMENT_TERMS if rows[n, SIDE] else 6
+
+
 @kernel
-def refine_points(
-    points: Array, slots: Array, sightings: Array, T_rect_world: Array, misalignment: Array, pinhole: Array, newest: int
-) -> Array:
-    """Moves each point to fit its sightings, given the poses. Returns its errors (n, 2) at keyframe `newest`."""
-    rows, L = np.empty((2 * sightings.shape[1], SIDE + 1)), np.empty((3, 4))
-    errors = np.full((len(slots), 2), np.inf)
+def couple(rows: Array, L: Array, without: int, scale: float, B: Array) -> None:
+    """Fills B (3, VISUAL + 1) with `scale` L⁻¹ times the landmark's rows of the joint normal equations."""
+    for axis in range(3):
+        B[axis, VISUAL] = scale * L[axis, 3]
+    for n in range(len(rows)):
+        weight = scale * rows[n, WEIGHT] * (rows[n, KEYFRAME] != without)
+        a, b, c = forward(L, rows[n, BY_LANDMARK], rows[n, BY_LANDMARK + 1], rows[n, BY_LANDMARK + 2])
+        for j in range(derivatives_of(rows, n)):
+            at, w = state_of(rows, n, j), weight * rows[n, BY_POSE + j]
+            B[0, at] += w * a
+            B[1, at] += w * b
+            B[2, at] += w * c
+
+
+@kernel
+def refine_landmarks(landmarks: Array, slots: Array, observations: Array, views: Views, newest: int) -> Array:
+    """Moves each landmark to fit its observations, given the poses. Returns its residuals (n, 2) at `newest`."""
+    rows, L, pinhole = np.empty((2 * observations.shape[1], ROW_SIZE)), np.empty((3, 4)), views[2]
+    residuals = np.full((len(slots), 2), np.inf)
     for i, slot in enumerate(slots):
-        point = points[slot]
+        landmark = landmarks[slot]
         for _ in range(4):
-            n = linearise(point, sightings[slot], T_rect_world, misalignment, pinhole, rows, L)
+            n = linearise(landmark, observations[slot], views, rows)
+            factorise(landmark, rows[:n], pinhole[0], 1.0, np.int64(NO_KEYFRAME), L)
             lag = L[2, 3] / L[2, 2]
             rho = (L[1, 3] - L[2, 1] * lag) / L[1, 1]
             shift = (L[0, 3] - L[1, 0] * rho - L[2, 0] * lag) / L[0, 0]
-            point.shift, point.lag = point.shift + shift, point.lag + lag
-            point.rho = max(point.rho + rho, LEAST_DISPARITY_PX / (pinhole[0] * pinhole[3]))
-            if L[0, 3] ** 2 + L[1, 3] ** 2 + L[2, 3] ** 2 < 4:
+            landmark.shift, landmark.lag = landmark.shift + shift, landmark.lag + lag
+            landmark.rho = max(landmark.rho + rho, LEAST_DISPARITY_PX / (pinhole[0] * pinhole[3]))
+            if L[0, 3] ** 2 + L[1, 3] ** 2 + L[2, 3] ** 2 < 4:  # the step was within two standard deviations
                 break
         for row in range(n):
             if rows[row, KEYFRAME] == newest:
-                change = rows[row, BY_POINT] * shift + rows[row, BY_POINT + 1] * rho + rows[row, BY_POINT + 2] * lag
-                errors[i, int(rows[row, SIDE])] = abs(rows[row, ERROR] - change)
+                by = rows[row, BY_LANDMARK:]
+                change = by[0] * shift + by[1] * rho + by[2] * lag
+                residuals[i, int(rows[row, SIDE])] = abs(rows[row, RESIDUAL] - change)
         if n:
             # With the lag held: the tracker only asks where events will fall while the motion goes on as it is.
             a, b = 1 / L[0, 0], 1 / L[1, 1]
             c = -L[1, 0] * a * b
-            point.covariance[0], point.covariance[1], point.covariance[2] = a * a + c * c, b * c, b * b
-    return errors
+            landmark.covariance[0], landmark.covariance[1], landmark.covariance[2] = a * a + c * c, b * c, b * b
+    return residuals
 
 
 @kernel
-def reduce_to_poses(
-    points: Array, slots: Array, sightings: Array, T_rect_world: Array, misalignment: Array, pinhole: Array
-) -> tuple[Array, Array]:
-    """The normal equations of the poses and the misalignment once the points are eliminated are A - BᵀB.
+def schur_complement(landmarks: Array, slots: Array, observations: Array, views: Views) -> tuple[Array, Array]:
+    """With the landmarks eliminated, the normal equations of the poses and the misalignment are A - BᵀB.
 
-    Returns A's upper triangle and B. The unknowns are six a keyframe, then the misalignment; the last column is the
-    right side.
+    Returns A's upper triangle and B. The last column is the right side.
     """
-    keyframes = sightings.shape[1]
-    terms, size = 6 * keyframes, 6 * keyframes + e.MISALIGNMENT_TERMS + 1
-    A, B = np.zeros((size, size)), np.zeros((3 * len(slots), size))
-    rows, L = np.empty((2 * keyframes, SIDE + 1)), np.empty((3, 4))
+    A, B = np.zeros((VISUAL + 1, VISUAL + 1)), np.zeros((3 * len(slots), VISUAL + 1))
+    rows, L = np.empty((2 * observations.shape[1], ROW_SIZE)), np.empty((3, 4))
     for i, slot in enumerate(slots):
-        n = linearise(points[slot], sightings[slot], T_rect_world, misalignment, pinhole, rows, L)
-        say = points[slot].say
-        for axis in range(3):
-            B[3 * i + axis, size - 1] = L[axis, 3] * math.sqrt(say)
-        for row in range(n):
-            weight, pose = say * rows[row, ROBUST_WEIGHT], np.uint64(6 * rows[row, KEYFRAME])
-            a, b, c = forward(L, rows[row, BY_POINT], rows[row, BY_POINT + 1], rows[row, BY_POINT + 2])
-            a, b, c = a / math.sqrt(say), b / math.sqrt(say), c / math.sqrt(say)
-            for j in range(6 + e.MISALIGNMENT_TERMS if rows[row, SIDE] else 6):
-                at = pose + np.uint64(j) if j < 6 else np.uint64(terms + j - 6)
-                w = weight * rows[row, BY_POSE + j]
-                B[3 * i, at] += w * a
-                B[3 * i + 1, at] += w * b
-                B[3 * i + 2, at] += w * c
-                A[at, size - 1] += w * rows[row, ERROR]
+        landmark, count = landmarks[slot], linearise(landmarks[slot], observations[slot], views, rows)
+        factorise(landmark, rows[:count], views[2][0], POSE_DAMPING, np.int64(NO_KEYFRAME), L)
+        couple(rows[:count], L, np.int64(NO_KEYFRAME), math.sqrt(landmark.weight), B[3 * i : 3 * i + 3])
+        for n in range(count):
+            pose, terms = state_of(rows, n, 0), state_of(rows, n, 6)
+            for j in range(derivatives_of(rows, n)):
+                at, w = state_of(rows, n, j), landmark.weight * rows[n, WEIGHT] * rows[n, BY_POSE + j]
+                A[at, VISUAL] += w * rows[n, RESIDUAL]
                 if j < 6:
                     for m in range(6):
-                        A[at, pose + np.uint64(m)] += w * rows[row, BY_POSE + m]
-                if rows[row, SIDE]:
+                        A[at, pose + np.uint64(m)] += w * rows[n, BY_POSE + m]
+                if rows[n, SIDE]:
                     for m in range(e.MISALIGNMENT_TERMS):
-                        A[at, np.uint64(terms + m)] += w * rows[row, BY_MISALIGNMENT + m]
+                        A[at, terms + np.uint64(m)] += w * rows[n, BY_MISALIGNMENT + m]
     return A, B
+
+
+@kernel
+def departing_rows(landmarks: Array, slots: Array, observations: Array, views: Views, keyframe: int) -> Array:
+    """What one keyframe's observations add to the others, as rows of unit variance for the marginalisation prior.
+
+    Each is conditioned on its landmark as the other keyframes know it, so nothing is counted twice.
+    """
+    departing, done = np.zeros((2 * len(slots), VISUAL + 1)), 0
+    rows, L, B = np.empty((2 * observations.shape[1], ROW_SIZE)), np.empty((3, 4)), np.empty((3, VISUAL + 1))
+    for slot in slots:
+        landmark, count = landmarks[slot], linearise(landmarks[slot], observations[slot], views, rows)
+        factorise(landmark, rows[:count], views[2][0], POSE_DAMPING, keyframe, L)
+        B[:] = 0
+        couple(rows[:count], L, keyframe, 1.0, B)
+        la = lb = lc = 0.0  # the left observation's part in the landmark's uncertainty, which the right one shares
+        for n in range(count):
+            if rows[n, KEYFRAME] != keyframe:
+                continue
+            a, b, c = forward(L, rows[n, BY_LANDMARK], rows[n, BY_LANDMARK + 1], rows[n, BY_LANDMARK + 2])
+            shared, row, before = a * la + b * lb + c * lc, departing[done], departing[max(done - 1, 0)]
+            sigma = math.sqrt(1 / rows[n, WEIGHT] + max(a * a + b * b + c * c - shared * shared, 0.0))
+            scale = math.sqrt(landmark.weight) / sigma
+            for at in range(VISUAL + 1):
+                row[at] = -scale * (a * B[0, at] + b * B[1, at] + c * B[2, at]) - shared / sigma * before[at]
+            row[VISUAL] += scale * rows[n, RESIDUAL]
+            for j in range(derivatives_of(rows, n)):
+                row[state_of(rows, n, j)] += scale * rows[n, BY_POSE + j]
+            la, lb, lc, done = a / sigma, b / sigma, c / sigma, done + 1
+    return departing[:done]

@@ -6,13 +6,15 @@ import numpy as np
 
 from esvo_py.data import Array, Frame
 from esvo_py.mapping import matching
-from esvo_py.mapping.landmarks import USUAL_LAG_PX, new_points
+from esvo_py.mapping.landmarks import USUAL_LAG_PX, new_landmarks
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.jit import inline, kernel
 from esvo_py.rig import Rectified
 
 FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
 CLEAN = 0.55  # with less structure in the events, recent pixels are too often noise
+PROFILE_PX = 4
+FRONT_PX = 0.7
 CELL_PX = 4
 TENSOR_HALF_PX = 3
 LEAST_COHERENCE = 0.3
@@ -33,8 +35,8 @@ def claim(taken: Array, u: float, v: float, radius: float, polarities: int) -> N
 
 @inline
 def edge_normal(surface: Array, u: int, v: int) -> tuple[float, float, float]:
-    """The unit normal towards the bright side, judged by where the trail lies, and how straight the edge is."""
-    xx = xy = yy = trail_x = trail_y = 0.0
+    """A unit normal by the structure tensor, and its coherence: 1 for a straight edge and 0 for a blob."""
+    xx = xy = yy = 0.0
     for j in range(-TENSOR_HALF_PX, TENSOR_HALF_PX + 1):
         for i in range(-TENSOR_HALF_PX, TENSOR_HALF_PX + 1):
             y, x = v + j, u + i
@@ -44,11 +46,22 @@ def edge_normal(surface: Array, u: int, v: int) -> tuple[float, float, float]:
             gy = 2 * (float(surface[y + 1, x]) - float(surface[y - 1, x])) + falling - rising
             weight = 20 - i * i - j * j
             xx, xy, yy = xx + weight * gx * gx, xy + weight * gx * gy, yy + weight * gy * gy
-            trail_x, trail_y = trail_x + i * float(surface[y, x]), trail_y + j * float(surface[y, x])
     angle = 0.5 * math.atan2(2 * xy, xx - yy)
-    nx, ny = math.cos(angle), math.sin(angle)
-    sign = math.copysign(1.0, nx * trail_x + ny * trail_y)
-    return sign * nx, sign * ny, math.hypot(xx - yy, 2 * xy) / (xx + yy + 1e-9)
+    return math.cos(angle), math.sin(angle), math.hypot(xx - yy, 2 * xy) / (xx + yy + 1e-9)
+
+
+@inline
+def half_width(surface: Array, u: int, v: int, nx: float, ny: float) -> float:
+    """How far along (nx, ny) the surface, averaged along the edge, falls to half of its peak. At most PROFILE_PX."""
+    sign, peak, before = math.copysign(1.0, float(surface[v, u])), 1.0, 1.0
+    for k in range(PROFILE_PX + 1):
+        level = 0.0
+        for s in range(-2, 3):
+            level += max(sign * surface[round(v + k * ny + s * nx), round(u + k * nx - s * ny)], 0.0)
+        if level < peak / 2:
+            return k - (peak / 2 - level) / (before - level)
+        peak, before = max(peak, level), level
+    return float(PROFILE_PX)
 
 
 @kernel
@@ -82,7 +95,7 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
             offers[cell, 0], offers[cell, 1] = column * CELL_PX + spot % CELL_PX, top + spot // CELL_PX
             offers[cell, 2], heads[freshness] = heads[freshness], cell
 
-    found, n, tries = np.empty((most, 4)), 0, 0
+    found, n, tries = np.empty((most, 6)), 0, 0
     for freshness in range(128, fresh, -1):
         cell = heads[freshness]
         while cell >= 0 and n < most and tries < 3 * most:
@@ -93,6 +106,7 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
                 tries += 1
                 if coherence > LEAST_COHERENCE:
                     found[n, 0], found[n, 1], found[n, 2], found[n, 3] = u, v, nx, ny
+                    found[n, 4], found[n, 5] = half_width(surface, u, v, nx, ny), half_width(surface, u, v, -nx, -ny)
                     claim(taken, float(u), float(v), spacing_px, polarity)
                     n += 1
     return found[:n]
@@ -112,14 +126,14 @@ def triangulate(
     rectified: Rectified,
     most_rho: float,
 ) -> Array:
-    """Points for those rows of `find_edges` that match clearly, at an inverse depth of up to about `most_rho`."""
+    """Landmarks for those rows of `find_edges` that match clearly, at an inverse depth of up to about `most_rho`."""
     focal, scale = rectified.K[0, 0], rectified.focal_times_baseline
     pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
     widest = int(min(widest, most_rho * scale + 8))
     shift = round(misalignment[e.ROW_SHIFT] + misalignment[e.PITCH])
     disparity, score, margin = matching.match(frame.left, frame.right, pixels, -2, widest, shift, PATCH_HALF_PX).T
     clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
-    pixels, normals = pixels[clear], found[clear, 2:]
+    pixels, normals = pixels[clear], found[clear, 2:4]
     rays = (pixels - rectified.K[:2, 2]) / focal
     rho = np.maximum(disparity[clear] + misalignment[e.COLUMN_SHIFT] + misalignment[e.YAW], LEAST_DISPARITY_PX) / scale
 
@@ -127,11 +141,16 @@ def triangulate(
     moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])
     flow = np.sum(normals * (moving[:, :2] - rays * moving[:, 2:]), axis=1)
     values = frame.left[pixels[:, 1], pixels[:, 0]]
-    age_s = frame.decay_s * np.log(127 / np.abs(values))
-    rays += normals * np.clip(flow * age_s, -2 / focal, 2 / focal)[:, None]
-    normals[flow * values > 0] *= -1
-    rays -= normals * (np.sign(values)[:, None] * USUAL_LAG_PX / focal)
+    forth, back = found[clear, 4:].T
+    direction = np.where(
+        flow == 0, np.where(forth < back, 1, -1), np.sign(flow)
+    )  # of the edge's motion, along the normal
+    front_px = np.where(direction > 0, forth, back)
+    rays += normals * (direction * (front_px - FRONT_PX + USUAL_LAG_PX) / focal)[:, None]
+    normals[direction * values > 0] *= -1
 
     # An edge along the baseline is matched only by its surroundings; motion gives it a depth later.
     sigma_px = DISPARITY_SIGMA_PX / np.maximum(np.abs(normals[:, 0]), 0.3)
-    return new_points(rays, normals, rho, (sigma_px / scale) ** 2, T_world_rect, focal)
+    return new_landmarks(rays, normals, rho, (sigma_px / scale) ** 2, T_world_rect, focal).compress(
+        front_px < PROFILE_PX
+    )

@@ -1,4 +1,4 @@
-"""What an edge's neighbours in the image say about it."""
+"""What an edge's neighbours in the image weight about it."""
 
 import numpy as np
 
@@ -12,10 +12,10 @@ CELLS = 80
 
 
 @kernel
-def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -> tuple[Array, Array]:
+def compare_neighbours(edges: Array, certain: Array, rank: Array, pinhole: Array) -> tuple[Array, Array]:
     """For each edge, whether its neighbours bear out its depth, and whether it only doubles one of higher rank.
 
-    Wrong matches stand alone, so it takes two `sure` neighbours at the same depth, and a third of them all.
+    Wrong matches stand alone, so it takes two `certain` neighbours at the same depth, and a third of them all.
     """
     reach = max(NEIGHBOURHOOD_PX, pinhole[4] / 50) / pinhole[0]
     heads, following = np.full((CELLS, CELLS), -1, np.int32), np.empty(len(edges), np.int32)
@@ -31,7 +31,7 @@ def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -
             j = heads[places[i, 0] + cell // 3 - 1, places[i, 1] + cell % 3 - 1]
             while j >= 0:
                 squared = (edges[j].x - edges[i].x) ** 2 + (edges[j].y - edges[i].y) ** 2
-                near = (squared < reach**2) & sure[j] & (j != i)
+                near = (squared < reach**2) & certain[j] & (j != i)
                 nearby += near
                 alike += near & (abs(edges[j].rho - edges[i].rho) < AGREEMENT * edges[i].rho)
                 if squared < (SAME_PLACE_PX / pinhole[0]) ** 2 and (
@@ -39,5 +39,5 @@ def compare_neighbours(edges: Array, sure: Array, rank: Array, pinhole: Array) -
                 ):
                     doubled[i] |= edges[j].nx * edges[i].nx + edges[j].ny * edges[i].ny > 0.8
                 j = following[j]
-        agreed[i] = sure[i] and alike >= 2 and 3 * alike >= nearby
+        agreed[i] = certain[i] and alike >= 2 and 3 * alike >= nearby
     return agreed, doubled

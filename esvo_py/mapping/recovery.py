@@ -18,7 +18,7 @@ LEAST_SHARE = 0.3  # of the fresh edges, that must land on old ones
 def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:
     """The camera's pose in the frame of the `old` edges, given the `fresh` ones that it sees now; None if none fits.
 
-    Alike edges vote for a turn of the camera, and the best few turns are refined by closest points.
+    Alike edges vote for a turn of the camera, and the best few turns are refined by closest landmarks.
     """
     if min(len(old), len(fresh)) < 50:
         return None

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from esvo_py.calibration.alignment import MISALIGNED_PX, survey
-from esvo_py.data import Array, DepthImage, EdgeMap, Finding, Frame, Keyframe, MapView, Motion, Poses, State
+from esvo_py.data import SLICE_US, Array, DepthImage, EdgeMap, Finding, Frame, Keyframe, MapView, Motion, Poses, State
 from esvo_py.depth.stage import DepthStage
 from esvo_py.mapping.block import BlockMapper
 from esvo_py.mapping.cloud import Cloud
+from esvo_py.mapping.inertial import Waypoint
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import R_BODY_OPTICAL, rigid, rotate_twist, transform
 from esvo_py.rig import Rig
@@ -24,8 +25,9 @@ class Mapper:
 
     def __init__(self, rig: Rig, settings: Settings, poses: str = "tracked") -> None:
         self._rectified, self._poses = rig.rectified, poses
+        self._use_imu = settings.use_imu and poses == "tracked"
         self._cloud = Cloud(settings.map_points, rig.baseline_m / 10)
-        self._block = BlockMapper(rig.rectified, settings, self._cloud, poses_fixed=poses != "tracked")
+        self._block = BlockMapper(rig, settings, self._cloud, poses_fixed=poses != "tracked")
         self.depth_stage = DepthStage(rig, settings, poses)
         self.keyframe: Keyframe | None = None  # the one that the last step made
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
@@ -37,6 +39,8 @@ class Mapper:
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
         self._posed = self.keyframe = None
+        for piece in frame.slices if self._use_imu else ():
+            self._block.window.inertial.add_samples(piece.imu)
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
         if not self._surveyed and has_edges and len(frame.slices[-1].right):
             self._survey(frame)
@@ -52,7 +56,8 @@ class Mapper:
             self._follow(frame, last)
         if last is None or last.state in (State.WAITING, State.LOST):
             if has_edges and self._poses == "tracked":
-                return self._edge_map(frame, self._block.provisional_edges(frame, np.zeros(6)), True)
+                edges = self._block.provisional_edges(frame, np.zeros(6))
+                return self._edge_map(frame, edges, True)
             return None
         tracked = [m for m in motions if last.state == m.state == State.TRACKING and m.epoch == last.epoch]
         if tracked and not self.depth_stage.makes_cloud:
@@ -93,7 +98,7 @@ class Mapper:
         """What is wrong with the rig."""
         if self._swapped:
             return [Finding("swapped", "left and right are swapped: exchange the two event streams, or their topics")]
-        found = []
+        found = list(self._block.window.inertial.findings)
         if self._gaps:
             what = f"the old map was not found again after {self._gaps} loss(es) of tracking"
             found.append(Finding("not_recovered", f"{what}; the path may be off by the way moved blind"))
@@ -121,6 +126,9 @@ class Mapper:
         self._T_odom_rect = motion.T_odom_left @ self._rectified.T_left_rect
         if not self._epoch:
             self._epoch, self._T_world_odom = motion.epoch, motion.T_world_odom
+            if motion.at_rest is not None:
+                gyro_bias, gravity = motion.at_rest.reshape(2, 3)
+                self._block.window.inertial.start_from_rest(gyro_bias, self._T_world_odom[:3, :3] @ gravity)
         elif motion.epoch != self._epoch and motion.state == State.TRACKING:
             self._epoch = motion.epoch
             correction = self._block.recover(frame, *self._pose(motion))
@@ -136,4 +144,22 @@ class Mapper:
     def _edge_map(self, frame: Frame, edges: Array, provisional: bool) -> EdgeMap:
         misalignment = self._block.window.misalignment
         poses = self._T_odom_rect, self._T_world_odom
-        return EdgeMap(frame.t_us, edges, *poses, misalignment, frame.decay_s, self._epoch, provisional)
+        now = None
+        if self.keyframe and self._posed and (t_us := frame.t_us - 2 * SLICE_US) in self._posed[2]:
+            now = Waypoint(t_us, *self._posed[2][t_us])  # the newest pose that a late IMU's samples still cover
+        imu = self._block.window.inertial.estimate(self._block.window.covariance, now)
+        proven = np.zeros(len(edges), bool) if provisional else self._block.proven
+        if not provisional:
+            clear = ~self._block.moving.covers(edges)
+            edges, proven = edges.compress(clear), proven[clear]
+        return EdgeMap(
+            frame.t_us,
+            edges,
+            *poses,
+            misalignment,
+            frame.decay_s,
+            self._epoch,
+            provisional,
+            imu,
+            proven,
+        )

@@ -1,7 +1,7 @@
 """Keeps one moving thing from taking over the pose.
 
-Such a thing is usually near and fills a compact part of the image. Near points have the most leverage on translation,
-and a rich texture has the most points, so left alone it would outvote the background.
+Such a thing is usually near and fills a compact part of the image. Near landmarks have the most leverage on translation,
+and a rich texture has the most landmarks, so left alone it would outvote the background.
 """
 
 import numpy as np
@@ -11,14 +11,14 @@ from esvo_py.numerics import edges as e
 from esvo_py.rig import Rectified
 
 TILE = 0.1  # in focal lengths
-NEAR, NEAREST = 1.3, 3.0  # times the background's inverse depth: where the say starts and stops falling
+NEAR, NEAREST = 1.3, 3.0  # times the background's inverse depth: where the weight starts and stops falling
 BACKGROUND_SHARE = 0.33  # of the image's area lies at least as far away as the background
 POWER = 4  # leverage grows with the square of the inverse depth; this more than undoes it
 FAR_DISPARITY_PX = 3.0  # the background counts as no further than this, or nothing would be left to measure translation
 PROVEN = 3  # keyframes
 
 
-def share_say(edges: Array, confirmed: Array, rectified: Rectified) -> Array:
+def pose_weights(edges: Array, confirmed: Array, rectified: Rectified) -> Array:
     """Each edge's weight on the pose: less in a crowd, much less if nearer than the background, and less while new."""
     if not len(edges):
         return np.empty(0)

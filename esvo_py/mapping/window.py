@@ -1,115 +1,219 @@
-"""A window of keyframes, refined together with the points that they saw."""
+"""The sliding window: keyframes, their observations of landmarks, and the visual-inertial bundle adjustment."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.mapping import bundle_adjustment as a
+from esvo_py.mapping import bundle_adjustment as ba
+from esvo_py.mapping import states as s
+from esvo_py.mapping.inertial import InertialStates, Waypoint
+from esvo_py.mapping.landmarks import PROVEN, carry
+from esvo_py.mapping.prior import Prior
+from esvo_py.mapping.states import KEYFRAMES
 from esvo_py.numerics import edges as e
-from esvo_py.numerics.geometry import inverse, moved
-from esvo_py.rig import Rectified
+from esvo_py.numerics.geometry import adjoint, inverse, moved
+from esvo_py.numerics.jit import kernel
+from esvo_py.rig import Rig
 
-KEYFRAMES = 16
-KEPT_RECENT = 3
-POINTS_IN_POSE_STEP = 800
-FEWEST_SIGHTINGS = 30  # of a keyframe that is worth keeping
-SIGHTING_VARIANCE = 0.1**2  # what no number of events averages away, in pixels squared
+KEPT_RECENT = 3  # keyframes that are never the ones to go
+MOST_LANDMARKS = 800  # in a step of the poses; more cost time and bring little
+FEWEST_OBSERVATIONS = 30  # of a keyframe that is worth keeping
+OBSERVATION_VARIANCE = 0.1**2  # px²: what no number of events averages away
 WIDEST_SCATTER_PX = 0.75  # events that scatter more than this come from more than one edge
-GAUGE_WEIGHT = 3.0  # per pixel squared
-# Priors in the order of `edges.misalignment_basis`. A shift of cx alone looks too much like scale to be left free.
-MISALIGNMENT_SIGMA = np.array([0.01, 0.3, 1.0, 3.0, 1.0, 1.0, 0.3, 1.0])
-MISALIGNMENT_STEP = 0.02  # damps each step, so that earlier windows keep a say
+VISUAL_WEIGHT = 0.25  # observations share errors of lag and lens, so together they say less than they seem to
+
+# The tracker's step from one keyframe to the next is a weak prior, for the directions that nothing else measures.
+ODOMETRY_SIGMA_PX, ODOMETRY_SPAN_S = 2.0, 0.15  # over this time; it grows in proportion
+ANCHOR_SIGMA_RAD = 1e-3  # the first keyframe's attitude defines the world's
+GAUGE_SIGMA = np.repeat([1.0, 0.1], 3)  # m and rad: damps the steps that nothing observes, such as of the whole window
+
+# In the order of `edges.misalignment_basis`: how good a usual calibration is, and how far it drifts in a second.
+MISALIGNMENT_SIGMA = np.array([0.15, 0.3, 0.15, 3.0, 1.0, 1.0, 0.3, 1.0, 0.1])
+MISALIGNMENT_WALK = 0.01 * np.minimum(MISALIGNMENT_SIGMA, 0.5)
+
+
+@dataclass
+class WindowKeyframe:
+    """A keyframe in the window."""
+
+    index: int  # of its pose among the states, and of its observations
+    t_us: int
+    twist: Array
 
 
 class Window:
-    """Recent keyframes are close together and old ones far apart, so that the window spans a long baseline."""
+    """Recent keyframes are close together and old ones far apart, so that the window spans a long baseline.
 
-    def __init__(self, capacity: int, rectified: Rectified) -> None:
-        self._pinhole = rectified.pinhole
+    A keyframe that leaves is marginalised: what it knew about the others, the IMU and the rig stays in the prior.
+    """
+
+    def __init__(self, landmarks: Array, rig: Rig, poses_fixed: bool) -> None:
+        self._landmarks, self._pinhole, self._poses_fixed = landmarks, rig.rectified.pinhole, poses_fixed
         self._T_rect_world = np.tile(np.eye(4), (KEYFRAMES, 1, 1))
-        self._order: list[int] = []  # the keyframes in use, oldest first
-        self._sightings = np.zeros((capacity, KEYFRAMES, 2, a.SIGHTING_COLUMNS), np.float32)
-        self._saw = np.zeros((KEYFRAMES, capacity), bool)
+        self._keyframes: list[WindowKeyframe] = []  # oldest first
+        self._observations = np.zeros((len(landmarks), KEYFRAMES, 2), ba.OBSERVATION)
+        self._saw = np.zeros((KEYFRAMES, len(landmarks)), bool)
+        self._prior = Prior(s.SIZE)
+        self._prior.restart(s.MISALIGNMENT, MISALIGNMENT_SIGMA)
+        self.inertial = InertialStates(rig, self._prior)
         self.misalignment = np.zeros(e.MISALIGNMENT_TERMS)
-
-    def __len__(self) -> int:
-        return len(self._order)
+        self.covariance = np.eye(s.SIZE)  # of the states, after the last adjustment
+        self.linked = 0  # how many of the newest keyframes share the present landmarks
 
     @property
-    def sighting_counts(self) -> Array:
+    def observation_counts(self) -> Array:
         """For each slot, the number of keyframes that saw it."""
         return self._saw.sum(0, dtype=np.uint8)
 
-    def add(self, T_world_rect: Array, slots: Array, seen: list[Array], sums: Array, typical_rho: float) -> None:
-        """Makes a keyframe from each camera's projection of the points in `slots`, and the sums of their events."""
-        if len(self) == KEYFRAMES:
-            self._drop(self._least_useful(typical_rho))
-        keyframe = min(set(range(KEYFRAMES)) - set(self._order))
-        self._order.append(keyframe)
-        self._T_rect_world[keyframe] = inverse(T_world_rect)
+    def add(self, t_us: int, T_world_rect: Array, twist: Array, typical_rho: float) -> None:
+        """Makes a keyframe, and room for it."""
+        if len(self._keyframes) == KEYFRAMES:
+            self._marginalise(self._least_useful(typical_rho))
+        index = min(set(range(KEYFRAMES)) - {keyframe.index for keyframe in self._keyframes})
+        if self._keyframes:
+            self._prior.diffuse(s.MISALIGNMENT, MISALIGNMENT_WALK**2 * (t_us - self._keyframes[-1].t_us) * 1e-6)
+        else:
+            self._prior.restart(s.pose_of(index)[3:], ANCHOR_SIGMA_RAD)
+        self._keyframes.append(WindowKeyframe(index, t_us, twist))
+        self._T_rect_world[index], self.linked = inverse(T_world_rect), self.linked + 1
+
+    def observe(self, slots: Array, seen: list[Array], sums: Array) -> None:
+        """Gives the newest keyframe each camera's projection of the landmarks in `slots`, and their events' sums."""
+        index = self._keyframes[-1].index
         for side in (0, 1):
-            count = np.maximum(sums[side]["count"], 1)
-            distance, polarity = sums[side]["r"] / count, sums[side]["polarity"] / count
-            scatter = sums[side]["rr"] / count - distance**2
-            good = (count > 1) & (scatter < WIDEST_SCATTER_PX**2) & (seen[side]["rho"] >= 0)
-            u, v, _, nx, ny, lag, flow_u, flow_v = (seen[side][name] for name in e.PROJECTION.names or ())
-            position = nx * (u - self._pinhole[1]) + ny * (v - self._pinhole[2]) + polarity * lag + distance
-            weight = 1 / (e.EVENT_VARIANCE / count + SIGHTING_VARIANCE)
-            rows = np.column_stack([nx, ny, position, weight, polarity, nx * flow_u + ny * flow_v])
-            self._sightings[slots[good], keyframe, side] = rows[good]
-            self._saw[keyframe, slots[good]] = True
+            _record(slots, seen[side], sums[side], self._pinhole, self._observations[:, index, side], self._saw[index])
 
     def forget(self, slots: Array) -> None:
-        """Erases the sightings of points that are gone."""
-        self._sightings[slots] = 0
+        """Erases the observations of landmarks that are gone. Those of proven ones are marginalised."""
+        proven = slots[(self._landmarks["confirmed"][slots] >= PROVEN) & self._saw[:, slots].any(0)]
+        if len(proven):
+            self._keep(self._visual_system(proven[:MOST_LANDMARKS]))
+        self._observations.view(np.float32)[slots] = 0
         self._saw[:, slots] = False
 
-    def clear(self) -> None:
-        """Drops every keyframe. The misalignment belongs to the rig, so it stays."""
-        while self._order:
-            self._drop(self._order[0])
+    def refine_landmarks(self, slots: Array) -> Array:
+        """Fits the landmarks to their observations; returns their residuals in px at the newest keyframe, (n, 2)."""
+        return ba.refine_landmarks(self._landmarks, slots, self._observations, self._views, self._keyframes[-1].index)
 
-    def refine_points(self, points: Array, slots: Array) -> Array:
-        """Fits the points to their sightings; returns their errors in pixels at the newest keyframe, (n, 2)."""
-        known = self._sightings, self._T_rect_world, self.misalignment, self._pinhole
-        return a.refine_points(points, slots, *known, self._order[-1])
+    def adjust(self, typical_rho: float, trusted: bool) -> Array:
+        """One Gauss-Newton step on all states but the landmarks. Returns the newest keyframe's T_world_rect.
 
-    def refine_poses(self, points: Array, typical_rho: float, poses_fixed: bool) -> Array:
-        """One Gauss-Newton step on the poses and the misalignment. Returns the newest keyframe's T_world_rect."""
-        slots = np.flatnonzero(self.sighting_counts > min(len(self) // 4, 1))
-        slots = slots[np.argsort(-points["confirmed"][slots].clip(max=3), kind="stable")][:POINTS_IN_POSE_STEP]
-        A, B = a.reduce_to_poses(points, slots, self._sightings, self._T_rect_world, self.misalignment, self._pinhole)
-        reduced = np.triu(A) + np.triu(A, 1).T - B.T @ B
-        H, b = reduced[:-1, :-1], reduced[:-1, -1]
+        `trusted` says that the cameras see well enough to contradict the IMU.
+        """
+        visual = self._visual_system(self._chosen())
+        factor = None
+        if not self._poses_fixed and len(self._keyframes) > 1:
+            factor = self.inertial.factor(*map(self._waypoint, self._keyframes[-2:]), 1 / typical_rho)
 
-        # Nothing observes where the whole window stands, so the older keyframes are asked to stay put on average.
-        stay = np.full((KEYFRAMES, 6), GAUGE_WEIGHT * self._pinhole[0] ** 2) * np.repeat([typical_rho**2, 1], 3)
-        stay[self._order[-1]] *= 0.1
-        prior = MISALIGNMENT_SIGMA**-2
-        H[np.diag_indices_from(H)] += np.r_[stay.ravel(), prior + MISALIGNMENT_STEP**-2]
-        b[-e.MISALIGNMENT_TERMS :] -= prior * self.misalignment
-        free = slice(-e.MISALIGNMENT_TERMS if poses_fixed else 0, None)
-        step = np.zeros(len(b))
-        step[free] = np.linalg.solve(H[free, free], b[free])
+        system = self._prior.copy()
+        system.add_products(visual)
+        system.add(np.vstack([self._odometry_rows(typical_rho), self.inertial.gravity_row()]))
+        system.H[np.diag_indices(s.SIZE)] += self._damping()
+        step, self.covariance = system.solve()
+        if factor is not None:
+            innovation = factor[:, -1] - factor[:, :-1] @ step
+            spread = factor[:, :-1] @ self.covariance @ factor[:, :-1].T + np.eye(len(factor))
+            if self.inertial.judge(float(innovation @ np.linalg.solve(spread, innovation)), trusted):
+                self._prior.add(factor)
+                system.add(factor)
+                step, self.covariance = system.solve()
+        self._take(step)
+        self.inertial.take(step, self._waypoint(self._keyframes[-1]))
+        return inverse(self._T_rect_world[self._keyframes[-1].index])
 
-        self.misalignment = self.misalignment + step[-e.MISALIGNMENT_TERMS :]
-        for k in self._order:
-            self._T_rect_world[k] = inverse(moved(inverse(self._T_rect_world[k]), step[6 * k : 6 * k + 6]))
-        return inverse(self._T_rect_world[self._order[-1]])
+    @property
+    def _views(self) -> ba.Views:
+        return self._T_rect_world, self.misalignment, self._pinhole
 
-    def _least_useful(self, typical_rho: float) -> int:
+    def _waypoint(self, keyframe: WindowKeyframe) -> Waypoint:
+        return Waypoint(
+            keyframe.t_us, inverse(self._T_rect_world[keyframe.index]), keyframe.twist, s.pose_of(keyframe.index)
+        )
+
+    def _visual_system(self, slots: Array) -> Array:
+        """The normal equations of these landmarks' observations, with the landmarks eliminated."""
+        A, B = ba.schur_complement(self._landmarks, slots, self._observations, self._views)
+        return VISUAL_WEIGHT * (np.triu(A) + np.triu(A, 1).T - B.T @ B)
+
+    def _keep(self, products: Array) -> None:
+        if self._poses_fixed:  # given poses are known, so nothing is learnt about them
+            products[s.POSES] = products[:, s.POSES] = 0
+        self._prior.add_products(products)
+
+    def _chosen(self) -> Array:
+        """The slots of the landmarks that the poses are fitted to: the best confirmed ones."""
+        slots = np.flatnonzero(self.observation_counts > min(self.linked // 4, 1))
+        return slots[np.argsort(-self._landmarks["confirmed"][slots].clip(max=PROVEN), kind="stable")][:MOST_LANDMARKS]
+
+    def _damping(self) -> Array:
+        damping = np.full(s.SIZE, 1e-2)
+        damping[s.POSES] = 1e20 if self._poses_fixed else np.tile(GAUGE_SIGMA**-2, KEYFRAMES)
+        return damping
+
+    def _odometry_rows(self, typical_rho: float) -> Array:
+        """Asks each keyframe to move as the one before it does."""
+        indices = np.array([keyframe.index for keyframe in self._keyframes])
+        spans = np.diff([keyframe.t_us for keyframe in self._keyframes]) * 1e-6 / ODOMETRY_SPAN_S
+        weights = self._pinhole[0] / ODOMETRY_SIGMA_PX * np.repeat([typical_rho, 1], 3)
+        rows = np.zeros((len(spans), 6, s.SIZE + 1))
+        for row, before, after, span in zip(rows, indices, indices[1:], spans):
+            row[:, 6 * after : 6 * after + 6] = np.eye(6)
+            row[:, 6 * before : 6 * before + 6] = -adjoint(
+                self._T_rect_world[after] @ inverse(self._T_rect_world[before])
+            )
+            row *= weights[:, None] / max(span, 1)
+        return rows.reshape(-1, s.SIZE + 1)
+
+    def _take(self, step: Array) -> None:
+        """Moves the states, and the landmarks along with the newest keyframe."""
+        self._prior.follow(step)
+        self.misalignment = self.misalignment + step[s.MISALIGNMENT]
+        if self._poses_fixed:
+            return
+        indices = [keyframe.index for keyframe in self._keyframes]
+        before = np.linalg.inv(self._T_rect_world[indices])
+        after = np.array([moved(T, step[6 * k : 6 * k + 6]) for T, k in zip(before, indices)])
+        # Nothing observes where the whole window stands, so the keyframes before the newest stay put on average.
+        after[:, :3, 3] -= (after - before)[-1 - KEPT_RECENT : max(len(indices) - 1, 1), :3, 3].mean(0)
+        carry(self._landmarks, after[max(len(indices) - 2, 0)] @ inverse(before[max(len(indices) - 2, 0)]))
+        self._T_rect_world[indices] = np.linalg.inv(after)
+
+    def _least_useful(self, typical_rho: float) -> WindowKeyframe:
         """One that sees almost nothing any more, or else one that is close to others and far from the present."""
-        older = self._order[:-KEPT_RECENT]
-        counts = np.count_nonzero(self._saw[older], axis=1)
-        if counts.min() < FEWEST_SIGHTINGS:
-            return older[counts.argmin()]
-        T = self._T_rect_world[self._order]
+        indices = [keyframe.index for keyframe in self._keyframes]
+        counts = np.count_nonzero(self._saw[indices[:-KEPT_RECENT]], axis=1)
+        if counts.min() < FEWEST_OBSERVATIONS:
+            return self._keyframes[counts.argmin()]
+        T = self._T_rect_world[indices]
         centres = -np.einsum("kij,ki->kj", T[:, :3, :3], T[:, :3, 3])
-        places = np.column_stack([centres * typical_rho, 0.3 * T[:, 2, :3]])
-        apart = np.linalg.norm(places[: len(older), None] - places, axis=2) + 1e-4
+        places = np.column_stack([centres * typical_rho, 0.3 * T[:, 2, :3]])  # a turn gives no parallax, so counts less
+        apart = np.linalg.norm(places[: len(counts), None] - places, axis=2) + 1e-4
         crowding = (1 / apart).sum(1) - 1e4  # without itself
-        return older[np.argmax(crowding * np.sqrt(apart[:, -1]) / np.sqrt(counts))]
+        return self._keyframes[np.argmax(crowding * np.sqrt(apart[:, -1]) / np.sqrt(counts))]
 
-    def _drop(self, keyframe: int) -> None:
-        self._order.remove(keyframe)
-        self._sightings[self._saw[keyframe], keyframe] = 0
-        self._saw[keyframe] = False
+    def _marginalise(self, keyframe: WindowKeyframe) -> None:
+        slots, index = self._chosen(), keyframe.index
+        rows = ba.departing_rows(
+            self._landmarks, slots[self._saw[index, slots]], self._observations, self._views, index
+        )
+        self._keep(VISUAL_WEIGHT * (rows.T @ rows))
+        self._prior.restart(s.pose_of(index))
+        self._keyframes = [other for other in self._keyframes if other is not keyframe]
+        self._observations["weight"][self._saw[index], index] = 0
+        self._saw[index] = False
+
+
+@kernel
+def _record(slots: Array, seen: Array, sums: Array, pinhole: Array, observations: Array, saw: Array) -> None:
+    """An observation is the projection, moved along its normal by the mean residual of its events."""
+    for i in range(len(slots)):
+        view, count = seen[i], sums[i].count
+        if count < 2 or view.rho < 0:
+            continue
+        residual, polarity = sums[i].r / count, sums[i].polarity / count
+        if sums[i].rr / count - residual**2 < WIDEST_SCATTER_PX**2:
+            made, across = observations[slots[i]], residual + polarity * view.lag
+            made.u, made.v = view.u - pinhole[1] + across * view.nx, view.v - pinhole[2] + across * view.ny
+            made.weight, made.polarity = 1 / (e.EVENT_VARIANCE / count + OBSERVATION_VARIANCE), polarity
+            made.flow, saw[slots[i]] = view.nx * view.flow_u + view.ny * view.flow_v, True

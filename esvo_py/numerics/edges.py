@@ -18,8 +18,9 @@ PROJECTION = np.dtype([(name, "<f4") for name in ("u", "v", "rho", "nx", "ny", "
 # the edge and t its time. `by_chance` counts the events that the edge's null probe found.
 EVENT_SUMS = np.dtype([(name, "<f4") for name in ("count", "r", "rr", "t", "polarity", "s", "ss", "rs", "by_chance")])
 
-MISALIGNMENT_TERMS = 8
+MISALIGNMENT_TERMS = 9
 COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
+LAG_DIFFERENCE = 8
 HALF_LENGTH_PX = 2.5  # of an edge
 EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
 CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8
@@ -37,21 +38,39 @@ def normals(edges: Array) -> Array:
     return np.column_stack([edges["nx"], edges["ny"]])
 
 
+def tiles_of(edges: Array, shape: tuple[int, ...], pinhole: Array) -> Array:
+    """For EDGE records, flat indices into a grid of this shape over the left image; the nearest tile if outside."""
+    column = ((edges["x"] * pinhole[0] + pinhole[1]) * (shape[1] / pinhole[4])).astype(int).clip(0, shape[1] - 1)
+    row = ((edges["y"] * pinhole[0] + pinhole[2]) * (shape[0] / pinhole[5])).astype(int).clip(0, shape[0] - 1)
+    return row * shape[1] + column
+
+
 @inline
-def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float) -> tuple[float, ...]:
+def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float, polarity: float) -> tuple[float, ...]:
     """How far each term moves a right-camera edge along (nx, ny), given its flow that way in pixels a second.
 
-    The terms are errors of cx, fx, yaw, pitch, roll, cy and fy, in pixels, and the camera's delay, in milliseconds.
+    The terms are errors of cx, fx, yaw, pitch, roll, cy and fy, in pixels; the camera's delay, in milliseconds;
+    and how many pixels more than the left camera's its events lag their edges.
     """
     nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
     outward = nx * x + ny * y
-    return nx, nx * x, nx + outward * x, ny + outward * y, ny * x - nx * y, ny, ny * y, -1e-3 * flow
+    return (
+        nx,
+        nx * x,
+        nx + outward * x,
+        ny + outward * y,
+        ny * x - nx * y,
+        ny,
+        ny * y,
+        -1e-3 * flow,
+        np.float64(polarity),
+    )
 
 
 @inline
 def misalignment_shift(terms: Array, x: float, y: float, nx: float, ny: float, flow: float) -> float:
-    """The sum of all terms, in pixels along (nx, ny)."""
-    b = misalignment_basis(x, y, nx, ny, flow)
+    """The sum of all terms but the lag, in pixels along (nx, ny)."""
+    b = misalignment_basis(x, y, nx, ny, flow, 0.0)
     shift = terms[0] * b[0] + terms[1] * b[1] + terms[2] * b[2] + terms[3] * b[3]
     return shift + terms[4] * b[4] + terms[5] * b[5] + terms[6] * b[6] + terms[7] * b[7]
 
@@ -104,7 +123,11 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
             v += misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
         inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
         seen[i].u, seen[i].v, seen[i].rho = u, v, rho if inside else -1
-        seen[i].nx, seen[i].ny, seen[i].lag = nx * length, ny * length, edges[i].lag
+        seen[i].nx, seen[i].ny, seen[i].lag = (
+            nx * length,
+            ny * length,
+            edges[i].lag + side * misalignment[LAG_DIFFERENCE],
+        )
         seen[i].flow_u, seen[i].flow_v = flow_u, flow_v
     return seen
 

@@ -76,6 +76,14 @@ def moved(T: Array, step: Array) -> Array:
     return T @ transform(rotation(step[3:]), step[:3])
 
 
+def adjoint(T_a_b: Array) -> Array:
+    """The matrix (6, 6) that takes a twist or a small step of a rigid body from frame b to frame a."""
+    A = np.zeros((6, 6))
+    A[:3, :3] = A[3:, 3:] = T_a_b[:3, :3]
+    A[:3, 3:] = skew(T_a_b[:3, 3]) @ T_a_b[:3, :3]
+    return A
+
+
 def rigid(T: Array) -> Array:
     """`T` without the rounding errors that would otherwise grow when it is fed back."""
     return transform(from_quaternion(quaternion(T[:3, :3])), T[:3, 3])

@@ -1,17 +1,26 @@
 """One camera's time surface."""
 
+import cv2
 import numpy as np
 
-from esvo_py.data import EVENT, Array
+from esvo_py.data import EVENT, SLICE_US, Array
 from esvo_py.rig import Rig
 from esvo_py.surface import kernels
-from esvo_py.surface.kernels import FLAG_BITS
+from esvo_py.surface.kernels import FLAG_BITS, TILE_PX
+from esvo_py.surface.noise import LONGEST_WINDOW_US, BackgroundActivity, denoise
 
-FRESH_SHARE = 0.07  # the decay is the time that this share of the pixels took to fire
 LONG_AGO_US = 60_000_000  # stamps have 28 bits, so the origin moves on this often
-HOT_HZ, HOT_CHECK_US = 60, 250_000
-PROBES = 2000
-SIFTED_PER_KEPT = 1.4
+HOT_HZ, HOT_CHECK_US = 60, 250_000  # a pixel that fires this often, and more than its neighbours together, is hot
+
+# A tile's decay is the time in which its edges make this many events a pixel: a trail of a few pixels at any speed.
+TRAIL_EVENTS = 0.4
+SHORTEST_DECAY_US = 3000
+NOISE_IN_TRAIL = 0.4  # noise events a pixel; a longer decay would fill the surface with them
+TILE_MEMORY = 2.0  # decays over which a tile's event rate is averaged, so that a trail fades before its decay grows
+
+DENOISED_PER_KEPT = 1.4  # in a flood, only a sample of the events is denoised: this many for each that may be kept
+BUSY_TILE = 4  # times the upper quartile; a tile's events beyond that do not count against the others' budget
+LEAST_COUNTED_SHARE = 0.25  # which bounds the work that busy tiles cause
 
 # In a flood of events (a slice), flicker is only probed for now and then, until it turns out to be a good part of it.
 FLOOD, FLOOD_FLICKER, PROBE_US, PROBE_EVERY_US = 15_000, 0.2, 30_000, 250_000
@@ -30,7 +39,10 @@ class CameraSurface:
         self._sources = (y // 32 * width + x // 32) << 10 | x % 32 << 5 | y % 32
         self._stamps, self._runs = np.zeros((2, height, width), np.int32)
         self._image = np.zeros((height, width), np.int8)
-        self._probes = np.sort(np.random.default_rng(0).integers(width * height, size=PROBES))
+        self._tile_hz = np.zeros((height // TILE_PX + 1, width // TILE_PX + 1), np.float32)  # edges' events a pixel
+        self._frame_counts, self._frame_slices, self._counted_share = np.zeros_like(self._tile_hz), 0, 1.0
+        self._decays_us = np.full_like(self._tile_hz, SLICE_US)
+        self.background, self.decay_us = BackgroundActivity(width * height), float(LONGEST_WINDOW_US)
         self._origin_us = self._hot_check_us = -(2**62)
         self.waiting: list[Array] = []
         self._picked, self._stride, self._flickers = np.empty(0, EVENT), 1, False
@@ -53,7 +65,7 @@ class CameraSurface:
             np.maximum(self._stamps, -LONG_AGO_US << FLAG_BITS, out=self._stamps)
             self._origin_us = t_us
         careful = count < FLOOD or self._flickers or t_us % PROBE_EVERY_US < PROBE_US
-        self._stride = max(round(count / (SIFTED_PER_KEPT * most)), 1)
+        self._stride = max(round(self._counted_share * count / (DENOISED_PER_KEPT * most)), 1)
         self._picked, outside, done = np.empty(-(-count // self._stride), EVENT), 0, 0
         for events in pieces:
             outside += kernels.absorb(events, self._origin_us, self._stamps, self._runs, careful)
@@ -62,21 +74,37 @@ class CameraSurface:
         if t_us - self._hot_check_us >= HOT_CHECK_US:
             self.hot_pixels = kernels.mark_hot(self._stamps, self._runs, HOT_HZ * HOT_CHECK_US // 10**6)
             self._hot_check_us = t_us
+        self.background.update(self._stamps, t_us - self._origin_us)
         return outside
 
-    def fresh_age_us(self, t_us: int) -> int:
-        """How long the newest FRESH_SHARE of the pixels took to fire."""
-        rank = round(PROBES * FRESH_SHARE)
-        return t_us - self._origin_us - kernels.ranked_time(self._stamps, self._probes, rank, -LONG_AGO_US)
+    def sample(self, t_us: int, most: int) -> tuple[Array, Array]:
+        """Up to `most` denoised events as a Slice holds them, and estimated counts of good, noise and flicker ones."""
+        kept, noise, flicker = denoise(self._picked, self._origin_us, self._stamps, self.background.windows_us)
+        self._flickers = flicker > FLOOD_FLICKER * (len(kept) + noise)
+        rows, counts = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
+        self._frame_counts += self._stride * counts
+        self._frame_slices += 1
+        return rows, self._stride * np.array([len(kept), noise, flicker])
 
-    def sample(self, t_us: int, window_us: int, most: int) -> tuple[Array, Array]:
-        """Up to `most` filtered events as a Slice holds them, and estimated counts of good, lone and flicker events."""
-        kept, lone, flicker = kernels.sift(self._picked, self._origin_us, self._stamps, window_us)
-        self._flickers = flicker > FLOOD_FLICKER * (len(kept) + lone)
-        rows = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
-        return rows, self._stride * np.array([len(kept), lone, flicker])
-
-    def render(self, t_us: int, decay_us: float) -> Array:
+    def render(self, t_us: int) -> Array:
         """The rectified surface as a Frame holds it."""
-        kernels.render(self._stamps, t_us - self._origin_us, decay_us, self._image)
+        self._adapt()
+        rate_hz, on_share = self.background.rate_hz, self.background.on_share
+        noise_hz = rate_hz * (1 - on_share), rate_hz * on_share
+        kernels.render(self._stamps, t_us - self._origin_us, self._decays_us, noise_hz, self._image)
         return kernels.rectify(self._image, self._sources)
+
+    def _adapt(self) -> None:
+        """Sets the decays and the busy tiles' allowance from the events since the last frame."""
+        counts, span_us = self._frame_counts, self._frame_slices * SLICE_US
+        busy = BUSY_TILE * (np.partition(counts.ravel(), -counts.size // 4)[-counts.size // 4] + 1)
+        self._counted_share = max(float(np.minimum(counts, busy).sum() / (counts.sum() + 1)), LEAST_COUNTED_SHARE)
+
+        rates_hz = cv2.GaussianBlur(counts, (3, 3), 0) * np.float32(1e6 / span_us / TILE_PX**2)
+        kept = np.exp(np.float32(-span_us / TILE_MEMORY) / self._decays_us)
+        self._tile_hz = np.maximum(kept * self._tile_hz + (1 - kept) * rates_hz, rates_hz / 2)
+        longest_us = min(NOISE_IN_TRAIL / self.background.rate_hz * 1e6, LONGEST_WINDOW_US)
+        decays_us = np.float32(TRAIL_EVENTS * 1e6) / (self._tile_hz + np.float32(1e-6))
+        self._decays_us = np.minimum(np.maximum(decays_us, np.float32(SHORTEST_DECAY_US)), np.float32(longest_us))
+        self.decay_us = float(np.average(self._decays_us, weights=self._tile_hz + 1e-6))
+        counts[:], self._frame_slices = 0, 0

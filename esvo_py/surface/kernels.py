@@ -8,12 +8,14 @@ The state is two int32 images. A flood of events touches only the first, so that
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.numerics.jit import kernel, prefetch
+from esvo_py.numerics.jit import inline, kernel, prefetch
 
 ON, FLICKER, HOT, FLAG_BITS = 1, 2, 4, 3
 MAINS_TICKS = (30, 42)  # 7.7 to 10.8 ms covers lamps at 120 and at 100 Hz, with jitter
 MAINS_US = 11_000
-TILE_PX = 16
+TILE_PX = 16  # events are budgeted, and the decay is set, for squares of this side
+NOISE_FLOOR = 1.5  # times the mean that noise gives a pixel's neighbours: about one standard deviation above it
+ROWS_PER_DECAY = 4  # the decay varies so slowly that this many rows share it
 AHEAD = 16  # events land all over the state, so their pixels are fetched this many events early
 
 
@@ -74,22 +76,6 @@ def mark_hot(stamps: Array, runs: Array, least: int) -> int:
 
 
 @kernel
-def ranked_time(stamps: Array, probes: Array, rank: int, oldest_us: int) -> int:
-    """The `rank`-th latest time of the sound pixels at these flat indices. Unlike sorting, bisection vectorises."""
-    words, times = stamps.reshape(-1), np.empty(len(probes), np.int32)
-    for k in range(len(probes)):
-        latest = words[np.uint64(probes[k])]
-        times[k] = oldest_us if latest & (FLICKER | HOT) else latest >> FLAG_BITS
-    low, high = oldest_us, 1 << 31 - FLAG_BITS
-    while high - low > 1:
-        middle, later = np.int32((low + high) // 2), np.int32(0)
-        for k in range(len(times)):
-            later = np.int32(later + (times[k] >= middle))
-        low, high = (int(middle), high) if later >= rank else (low, int(middle))
-    return low
-
-
-@kernel
 def pick(events: Array, before: int, stride: int, picked: Array) -> None:
     """Copies every `stride`-th event of a slice, of which `before` came before these, to its place in `picked`."""
     for k in range(-before % stride, len(events), stride):
@@ -97,39 +83,11 @@ def pick(events: Array, before: int, stride: int, picked: Array) -> None:
 
 
 @kernel
-def sift(events: Array, origin_us: int, stamps: Array, window_us: int) -> tuple[Array, int, int]:
-    """Keeps an event if two neighbours of its polarity fired within the window before it, or since.
+def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array) -> tuple[Array, Array]:
+    """At most `most` of the kept events as a Slice holds them, and how many of all the kept ones lie in each tile.
 
-    Returns the indices kept, and how many events were lone noise and how many flicker.
+    Only the busiest tiles are thinned.
     """
-    height, width = stamps.shape
-    kept = np.empty(len(events) + 1, np.int64)
-    n = lone = flicker = 0
-    for k in range(len(events)):
-        soon = events[min(k + AHEAD // 2, len(events) - 1)]
-        for j in range(-1, 2):
-            prefetch(stamps, (soon.y + j) * width + soon.x)
-        x, y, on = np.int64(events[k].x), np.int64(events[k].y), np.int64(events[k].p != 0)
-        if x < 1 or y < 1 or x >= width - 1 or y >= height - 1:
-            continue
-        if stamps[y, x] & (FLICKER | HOT):
-            flicker += stamps[y, x] & (FLICKER | HOT) == FLICKER
-            continue
-        since = (events[k].t - origin_us - window_us) << FLAG_BITS
-        support = -1  # the pixel itself
-        for j in range(-1, 2):
-            for i in range(-1, 2):
-                near = stamps[np.uint64(y + j), np.uint64(x + i)]
-                support += ((near > since) & (near & 7 == on)) | ((i == 0) & (j == 0))
-        kept[n] = k
-        n += support >= 2
-        lone += support < 2
-    return kept[:n], lone, flicker
-
-
-@kernel
-def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array) -> Array:
-    """At most `most` of the kept events as a Slice holds them. Only the busiest tiles of the image are thinned."""
     height, width, _ = to_rectified.shape
     columns = width // TILE_PX + 1
     counts = np.zeros((height // TILE_PX + 1) * columns, np.int32)
@@ -160,7 +118,7 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
         prefetch(to_rectified, 2 * (soon.y * width + soon.x))
         rows[i, 0], rows[i, 1] = to_rectified[event.y, event.x, 0], to_rectified[event.y, event.x, 1]
         rows[i, 2], rows[i, 3] = (event.t - t_us) * 1e-6, 2 * (event.p != 0) - 1
-    return rows
+    return rows, counts.reshape(-1, columns)
 
 
 @kernel
@@ -172,21 +130,30 @@ def _capped_sum(counts: Array, cap: int) -> int:
 
 
 @kernel
-def render(stamps: Array, now_us: int, decay_us: float, image: Array) -> None:
-    """Fills an int8 image with the signed surface, inside a border of one pixel.
+def render(stamps: Array, now_us: int, decays_us: Array, noise_hz: tuple[float, float], image: Array) -> None:
+    """Fills an int8 image with the signed time surface, inside a border of one pixel.
 
-    No pixel is brighter than half the sum of its neighbours of the same polarity, which removes lone noise.
+    `decays_us` has a value for each tile, and `noise_hz` the rates of OFF and ON noise. No pixel is brighter than half
+    of what its neighbours of the same polarity have beyond the noise floor, which removes lone events.
     (1 - x/4)^4 stands in for exp(-x), and vectorises.
     """
     height, width = image.shape
     on, off = np.zeros((3, width), np.int16), np.zeros((3, width), np.int16)  # the last three rows
     on_sums, off_sums = np.zeros(width, np.int16), np.zeros(width, np.int16)
-    rate, now, zero = np.float32(0.25 / decay_us), np.int32(now_us), np.float32(0)
+    on_floors, off_floors = np.zeros(width, np.int16), np.zeros(width, np.int16)
+    rates, now, zero = np.empty(width, np.float32), np.int32(now_us), np.float32(0)
+    off_floor = np.float32(NOISE_FLOOR * 8 * 127 * 0.8e-6 * noise_hz[0])  # the fade's integral is 0.8 decays
+    on_floor = np.float32(NOISE_FLOOR * 8 * 127 * 0.8e-6 * noise_hz[1])
     for y in range(height):
+        if y % ROWS_PER_DECAY == 0:
+            _interpolate_row(decays_us, y + ROWS_PER_DECAY / 2, rates)
+            for x in range(width):
+                on_floors[x], off_floors[x] = np.int32(on_floor * rates[x]), np.int32(off_floor * rates[x])
+                rates[x] = np.float32(0.25) / rates[x]
         new, middle = y % 3, (y + 2) % 3
         for x in range(width):
             latest = stamps[y, x]
-            fade = max(np.float32(1) - np.float32(np.int32(now - (latest >> FLAG_BITS))) * rate, zero)
+            fade = max(np.float32(1) - np.float32(np.int32(now - (latest >> FLAG_BITS))) * rates[x], zero)
             value = np.int16(np.float32(127) * (fade * fade) * (fade * fade))
             on[new, x], off[new, x] = value if latest & 7 == ON else 0, value if latest & 7 == 0 else 0
         if y >= 2:
@@ -194,9 +161,25 @@ def render(stamps: Array, now_us: int, decay_us: float, image: Array) -> None:
                 on_sums[x], off_sums[x] = on[0, x] + on[1, x] + on[2, x], off[0, x] + off[1, x] + off[2, x]
             for x in range(width - 2):
                 a, b = on[middle, x + 1], off[middle, x + 1]
-                a = min(a, np.int16(np.int16(on_sums[x] + on_sums[x + 1] + on_sums[x + 2] - a) >> 1))
-                b = min(b, np.int16(np.int16(off_sums[x] + off_sums[x + 1] + off_sums[x + 2] - b) >> 1))
+                on_support = np.int16(on_sums[x] + on_sums[x + 1] + on_sums[x + 2] - a - on_floors[x])
+                off_support = np.int16(off_sums[x] + off_sums[x + 1] + off_sums[x + 2] - b - off_floors[x])
+                a = min(a, np.int16(max(on_support, np.int16(0)) >> 1))
+                b = min(b, np.int16(max(off_support, np.int16(0)) >> 1))
                 image[y - 1, x + 1] = a - b
+
+
+@inline
+def _interpolate_row(tiles: Array, y: float, row: Array) -> None:
+    """Fills one row of pixels from the values at the tiles' centres. It is constant over ROWS_PER_DECAY pixels too."""
+    place = min(max(y / TILE_PX - 0.5, 0.0), len(tiles) - 1.001)
+    top, down = int(place), place - int(place)
+    for start in range(0, len(row), ROWS_PER_DECAY):
+        place = min(max((start + ROWS_PER_DECAY / 2) / TILE_PX - 0.5, 0.0), tiles.shape[1] - 1.001)
+        i, across = int(place), place - int(place)
+        upper = tiles[top, i] + across * (tiles[top, i + 1] - tiles[top, i])
+        lower = tiles[top + 1, i] + across * (tiles[top + 1, i + 1] - tiles[top + 1, i])
+        for x in range(start, min(start + ROWS_PER_DECAY, len(row))):
+            row[x] = upper + down * (lower - upper)
 
 
 @kernel

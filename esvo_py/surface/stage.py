@@ -8,15 +8,12 @@ import numpy as np
 from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, SLICE_US, Array, Finding, Frame, Slice
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
-from esvo_py.surface.camera import FRESH_SHARE, CameraSurface
+from esvo_py.surface.camera import CameraSurface
 from esvo_py.surface.kernels import count_before
 
-DECAY_US = (2_000, 300_000)
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
 KEPT_PER_SIDE_PX = 8  # events a slice; the length of the edges in view grows with the sensor's side
-SAME_POLARITY = 0.55  # of two noise events
-FLICKER_SHARE = 0.03
-TRAIL = 1.5  # the surfaces' decay, over the time in which the freshest pixels fired
+FLICKER_SHARE = 0.03  # of the events, for the light to be named
 
 
 class TimeSurfaces:
@@ -28,9 +25,8 @@ class TimeSurfaces:
         self._imu = np.empty(0, IMU)
         self._imu_shift_us = round(rig.imu_shift_s * 1e6)
         self._done_us: int | None = None
-        self._decay_us = float(DECAY_US[1])
         self._slices: list[Slice] = []
-        self._good_lone_flicker = np.zeros(3, np.int64)
+        self._good_noise_flicker = np.zeros(3, np.int64)
         self._late = self._outside = self._bad_imu = self._flickering_slices = 0
 
     def add(self, side: int, events: Array) -> None:
@@ -59,9 +55,9 @@ class TimeSurfaces:
     @property
     def dropped(self) -> dict[str, int]:
         """Counts of what was left out; noise and flicker are estimated from a sample."""
-        _, lone, flicker = self._good_lone_flicker.tolist()
+        _, noise, flicker = self._good_noise_flicker.tolist()
         return {
-            "noise events": lone,
+            "noise events": noise,
             "flicker events": flicker,
             "late events": self._late,
             "events outside the sensor": self._outside,
@@ -89,27 +85,25 @@ class TimeSurfaces:
 
     def _slice(self, t_us: int) -> Slice:
         self._outside += sum(camera.absorb(t_us, self._most) for camera in self._cameras)
-        age_us = min(camera.fresh_age_us(t_us) for camera in self._cameras)
-        self._decay_us = float(min(max(age_us, DECAY_US[0]), DECAY_US[1]))
-        (left, left_counts), (right, right_counts) = (
-            camera.sample(t_us, int(self._decay_us), self._most) for camera in self._cameras
-        )
-        good, lone, flicker = counts = left_counts + right_counts
-        self._good_lone_flicker += counts
-        calm = self._decay_us > 2 * SLICE_US  # in fast motion, a fine texture can pass for flicker
-        self._flickering_slices += calm and flicker > FLICKER_SHARE * (good + lone) + 20
+        (left, left_counts), (right, right_counts) = (camera.sample(t_us, self._most) for camera in self._cameras)
+        good, noise, flicker = counts = left_counts + right_counts
+        self._good_noise_flicker += counts
+        calm = self._decay_us > 3 * SLICE_US  # in fast motion, a fine texture can pass for flicker
+        self._flickering_slices += calm and flicker > FLICKER_SHARE * (good + noise) + 20
         due = self._imu["t"].searchsorted(t_us)
         imu, self._imu = self._imu[:due], self._imu[due:]
-        return Slice(t_us, left, right, imu, self._structure(good / max(good + lone, 1)))
+        return Slice(t_us, left, right, imu, self._structure(good / max(good + noise, 1)))
+
+    @property
+    def _decay_us(self) -> float:
+        return min(camera.decay_us for camera in self._cameras)
 
     def _structure(self, supported: float) -> float:
         """The share of events with neighbours, beyond the share that noise of this rate would have."""
-        fired = SAME_POLARITY * FRESH_SHARE * (1 + SLICE_US / 2 / self._decay_us)  # a neighbour, within the window
-        by_chance = 1 - (1 - fired) ** 8 - 8 * fired * (1 - fired) ** 7
+        by_chance = max(camera.background.passing_share for camera in self._cameras)
         return float((supported - by_chance) / (1 - by_chance))
 
     def _frame(self, t_us: int) -> Frame:
-        decay_us = TRAIL * self._decay_us
-        left, right = (camera.render(t_us, decay_us) for camera in self._cameras)
+        left, right = (camera.render(t_us) for camera in self._cameras)
         slices = tuple(piece for piece in self._slices if piece.t_us > t_us - FRAME_US)
-        return Frame(t_us, left, right, decay_us * 1e-6, slices)
+        return Frame(t_us, left, right, self._decay_us * 1e-6, slices)

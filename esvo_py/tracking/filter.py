@@ -16,14 +16,14 @@ POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, 
 )
 POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
 
-START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, 0.02, 0.1, 10.0], 3)
-IMU_DRIFT = np.repeat([1e-3, 1e-2, 2e-2], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
+START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, 0.1, 0.1, 10.0], 3)
+IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
 
 # Spectral densities of linear and angular jerk, in (m/s³)² s and (rad/s³)² s. Above the most, the filter rings.
 LEAST_JERK, START_JERK, MOST_JERK = (0.3**2, 0.3**2), (4.0**2, 15.0**2), (20.0**2, 80.0**2)
 JERK_MEMORY_S = 0.2
 JERK_MARGIN = 2.0  # over the corrections seen
-STARTLING = 5.0  # a surprise beyond this raises the jerk at once
+LARGE_NIS = 5.0  # a nis beyond this raises the jerk at once
 BRAKING_S = 0.4
 REST_SIGMA = 0.04  # m/s and rad/s
 
@@ -38,8 +38,17 @@ class MotionFilter:
         self.x[POSITION] = T_odom_rect[:3, 3]
         self.P = np.diag(START_SIGMA**2)
         self.loosen(slice(POSE.start, TWIST.stop), np.repeat(sigma, 3))
-        self.surprise = 0.0  # the squared normalised innovation of the cameras' last pose
+        self.nis = 0.0  # the squared normalised innovation of the cameras' last pose
+        self.knows_gravity = False  # whether the IMU's errors have been started
         self._jerk, self._predicted = list(START_JERK), [0.0] * 6
+
+    @classmethod
+    def resting(cls, T_odom_rect: Array, t_us: int, reading: Array, sigma: Array) -> "MotionFilter":
+        """A rig at rest, whose IMU's mean reading in the rectified frame then gives the gyro bias and gravity."""
+        motion = cls(T_odom_rect, t_us, np.array([0, 0, REST_SIGMA / 10, REST_SIGMA / 10]))
+        motion.x[GYRO_BIAS], motion.x[GRAVITY], motion.knows_gravity = reading[:3], -motion.R @ reading[3:], True
+        motion.P[IMU_ERRORS, IMU_ERRORS] = np.diag(np.repeat([sigma[:3].max(), 0, sigma[3:].max()], 3) ** 2)
+        return motion
 
     def __copy__(self) -> "MotionFilter":
         twin = object.__new__(MotionFilter)
@@ -56,17 +65,43 @@ class MotionFilter:
         """Linear and angular velocity in the camera's frame."""
         return np.concatenate([self.x[VELOCITY] @ self.R, self.x[RATE]])
 
+    @property
+    def speed_sigma(self) -> float:
+        """The standard deviation of the velocity, over all three axes."""
+        return math.sqrt(self.P[VELOCITY, VELOCITY].trace())
+
+    @property
+    def pose_covariance(self) -> Array:
+        """Of position and rotation, both about odom's axes."""
+        axes = np.eye(6)
+        axes[ANGLE, ANGLE] = self.R
+        return axes @ self.P[POSE, POSE] @ axes.T
+
+    def continue_from(self, other: "MotionFilter") -> None:
+        """Takes all but the pose from a filter of a slightly later time."""
+        rest, dt = slice(POSE.stop, None), (other.t_us - self.t_us) * 1e-6
+        self.x[rest], self.P[rest, rest] = other.x[rest], other.P[rest, rest]
+        self.x[TWIST] -= dt * other.x[ACCELERATIONS]
+        self.knows_gravity, self._jerk, self._predicted = other.knows_gravity, other._jerk, other._predicted
+
+    def skip(self, t_us: int) -> None:
+        """Stands at `t_us` after a time of which nothing is known, in which the rig may have kept its speed."""
+        dt, sigma = (t_us - self.t_us) * 1e-6, np.linalg.norm(self.x[TWIST].reshape(2, 3), axis=1).repeat(3)
+        self.rest(t_us)
+        self.loosen(POSE, sigma * dt)
+        self.knows_gravity = False
+
     def predict(self, t_us: int) -> None:
         """Moves the state on at constant accelerations."""
         dt, self.t_us = (t_us - self.t_us) * 1e-6, t_us
         accelerations, self._predicted = self._predicted, self.x[ACCELERATIONS].tolist()
         corrections = (math.dist(accelerations[k : k + 3], self._predicted[k : k + 3]) for k in (0, 3))
-        kept = min(max(self.surprise / STARTLING, 1), 2) * math.exp(-dt / JERK_MEMORY_S)
+        kept = min(max(self.nis / LARGE_NIS, 1), 2) * math.exp(-dt / JERK_MEMORY_S)
         self._jerk = [
             min(kept * jerk + JERK_MARGIN * correction**2 / 3 / JERK_MEMORY_S, most)
             for jerk, correction, most in zip(self._jerk, corrections, MOST_JERK)
         ]
-        self.surprise = 0.0
+        self.nis = 0.0
         jerk = self._jerk[0] + LEAST_JERK[0], self._jerk[1] + LEAST_JERK[1]
         kalman.propagate(self.x, self.R, self.P, dt, jerk, IMU_DRIFT)
 
@@ -96,5 +131,9 @@ class MotionFilter:
 
     def forget(self, part: slice) -> None:
         """Returns part of the state to zero and to its first uncertainty."""
-        self.x[part] = self.P[part] = self.P[:, part] = 0
-        self.loosen(part, START_SIGMA[part])
+        self.replace(part, 0.0, np.diag(START_SIGMA[part] ** 2))
+
+    def replace(self, part: slice, values: Array | float, covariance: Array) -> None:
+        """Sets part of the state to an estimate from elsewhere."""
+        self.P[part] = self.P[:, part] = 0
+        self.x[part], self.P[part, part] = values, covariance

@@ -3,33 +3,8 @@
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.numerics.edges import rotate
 from esvo_py.numerics.jit import kernel
 from esvo_py.tracking import kalman as k
-
-LEAST_NOISE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample
-NOISE_MEMORY = 0.01
-
-
-@kernel
-def integrate(samples: Array, t_us: int, R_rect_imu: Array, recent: Array, noise: Array) -> tuple[Array, float]:
-    """The mean turn rate and force in the camera's axes, and how many seconds after `t_us` they hold.
-
-    `noise` follows the variance of second differences with the two `recent` samples, which smooth motion does not
-    reach. Vibration counts as noise; a spike does not.
-    """
-    reading, later_s = np.zeros(6), 0.0
-    for sample in samples:
-        gyro, accel = sample["gyro"], sample["accel"]
-        values = rotate(R_rect_imu, gyro[0], gyro[1], gyro[2]) + rotate(R_rect_imu, accel[0], accel[1], accel[2])
-        for i in range(6):
-            variance = (values[i] - 2 * recent[1, i] + recent[0, i]) ** 2 / 6
-            if not np.isnan(variance):
-                noise[i] += NOISE_MEMORY * (min(variance, 10 * (noise[i] + LEAST_NOISE[i])) - noise[i])
-            recent[0, i], recent[1, i] = recent[1, i], values[i]
-            reading[i] += values[i] / len(samples)
-        later_s += (sample["t"] - t_us) * 1e-6 / len(samples)
-    return reading, later_s
 
 
 @kernel

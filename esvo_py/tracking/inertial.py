@@ -1,124 +1,112 @@
-"""Feeds the IMU to the filter, for as long as it agrees with the cameras."""
+"""Feeds the IMU to the tracker's filter. The mapper calibrates it, and says whether it is to be trusted."""
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 
-from esvo_py.data import Array, Finding
+from esvo_py.data import Array, Finding, ImuEstimate, Slice
+from esvo_py.numerics.imu import G, ImuStream
 from esvo_py.rig import Rig
 from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
-from esvo_py.tracking.imu_model import LEAST_NOISE, integrate, linearise
+from esvo_py.tracking.imu_model import linearise
 
-G = 9.81
-TRIAL_SLICES, LONGEST_TRIAL_SLICES = 50, 3000
-GATE = 40.0  # on the squared normalised innovation of six values
-SPIKE = np.repeat([1.0, 10.0], 3)
-MOST_PROTEST = 6.0  # the cameras' mean surprise; it is about 1 with a sound IMU
-LARGEST_BIAS = np.repeat([0.15, 1.5], 3)
-FLIPS = np.array([(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)])  # drivers differ in the signs of the axes
-CALM = 0.03  # rad/s
-TURNING = 0.15
+GATE = 40.0  # on the normalised innovation squared of a reading's six values
 SILENT_US = 200_000
+FURTHEST_US = 40_000  # from a reading to the filter's time; the motion model does not reach further
+FORCE_MEMORY = 0.02  # from slice to slice, of the mean strength of the specific force
+LEAST_SPEED_SIGMA = 0.01  # m/s, of the mapper's velocity, which is some slices old when it arrives
+
+
+class Reading(NamedTuple):
+    """The mean of one slice's samples."""
+
+    t_us: float  # as the IMU stamped it
+    values: Array  # rate of turn and specific force, in the IMU's axes
+    sigma: Array
 
 
 class Inertial:
-    """The samples of a slice are integrated into one mean turn rate and one mean force, and measured as such.
-
-    The IMU starts on trial, where it is only compared with what the cameras saw, and goes back there when it disagrees.
-    """
+    """Each slice's samples are one measurement of the filter's rate of turn and acceleration."""
 
     def __init__(self, rig: Rig) -> None:
-        self._mounted = rig.T_left_imu is not None
-        T_left_imu = np.eye(4) if rig.T_left_imu is None else rig.T_left_imu
-        T_rect_imu = rig.rectified.T_left_rect.T @ T_left_imu
-        self._R, self._lever = T_rect_imu[:3, :3].copy(), T_rect_imu[:3, 3].copy()
-        self._noise, self._recent = 100 * LEAST_NOISE, np.full((2, 6), np.nan)
-        self._trial: list[Array] = []
-        self._trial_slices, self._surprises, self._protest, self._last_us = TRIAL_SLICES, 0, 0.0, 0
-        self.in_use, self._failed_trials = False, 0
-        self.finding: Finding | None = None
+        T_rect_imu = rig.rectified.T_left_rect.T @ (np.eye(4) if rig.T_left_imu is None else rig.T_left_imu)
+        self._lever, self._stream = T_rect_imu[:3, 3].copy(), ImuStream()
+        self._turn, self._delay_us = np.kron(np.eye(2), T_rect_imu[:3, :3]), 0.0  # into the rectified frame
+        self._trusted, self._heard, self._heard_us = rig.T_left_imu is not None, False, 0
+        self._force, self._readings = 0.0, 0
+        self._findings: dict[str, Finding] = {}
 
-    def up(self, samples: Array) -> Array | None:
-        """The direction against gravity in the camera's frame, if the samples could be those of a calm rig."""
-        if not (self._mounted and len(samples)):
+    @property
+    def in_use(self) -> bool:
+        """Whether there is an IMU that is sending, in the right units, and not contradicted."""
+        return self._trusted and self._heard and G / 3 < self._force < 3 * G  # a racing drone does pull 2 g
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been wrong with the samples."""
+        if self._stream.spikes > 2:
+            self._name("imu_spikes", "single IMU samples are far off and are left out; check its cable")
+        return list(self._findings.values())
+
+    def read(self, piece: Slice) -> Reading | None:
+        """Call once for each slice, in order."""
+        rows = self._stream.clean(piece.imu) if len(piece.imu) else ()
+        if not len(rows):
+            if self._heard and piece.t_us - self._heard_us > SILENT_US:
+                self._heard = False
+                self._name("imu_stopped", "the IMU fell silent; check its driver and its cable")
             return None
-        force = self._R @ samples["accel"].mean(0)
-        return force if abs(np.linalg.norm(force) - G) < 0.3 * G else None
+        mean = rows.sum(0) / len(rows)
+        self._heard, self._heard_us, self._readings = True, piece.t_us, self._readings + 1
+        self._force += max(FORCE_MEMORY, 1 / self._readings) * (float(np.sqrt(mean[4:] @ mean[4:])) - self._force)
+        if self._readings * FORCE_MEMORY > 1 and not G / 3 < self._force < 3 * G:
+            self._name("imu_units", f"the IMU was set aside: it reads {self._force:.3g} for gravity; it must give m/s²")
+        return Reading(mean[0], mean[1:], np.sqrt(self._stream.variance / len(rows)))
 
-    def turning(self, motion: MotionFilter, samples: Array) -> bool:
-        """Whether a trusted gyroscope says, in every sample, that the rig is not at rest."""
-        rates = samples["gyro"] @ self._R.T - motion.x[f.GYRO_BIAS]
-        return self.in_use and len(rates) > 1 and bool((np.linalg.norm(rates, axis=1) > TURNING).all())
+    def in_camera(self, values: Array) -> Array:
+        """A reading's values in the rectified frame."""
+        return self._turn @ values
 
-    def restart(self) -> None:
-        """Goes back on trial, for a new filter that knows neither biases nor gravity."""
-        self.in_use, self._trial = False, []
-
-    def update(self, motion: MotionFilter, samples: Array, seeing: bool) -> None:
-        """Takes one slice's samples. `seeing` says that the cameras are keeping the filter right."""
-        t_us = motion.t_us
-        if not len(samples):
-            if self.in_use and t_us - self._last_us > SILENT_US:
-                self._set_aside("imu_stopped", "the IMU fell silent; check its driver and its cable")
-            return
-        if not self._mounted:
-            self._set_aside(
-                "imu_unmounted", "the IMU is not used; give a calibration that has its mounting (T_cam_imu)"
-            )
-            return
-        self._last_us = t_us
-        reading, later_s = integrate(samples, t_us, self._R, self._recent, self._noise)
-        if self.in_use:
-            self._measure(motion, reading, later_s, len(samples))
-        elif seeing:
-            self._try_out(motion, reading)
-
-    def _measure(self, motion: MotionFilter, reading: Array, later_s: float, samples: int) -> None:
-        sigma = np.sqrt((self._noise + LEAST_NOISE) / samples)
-        rows, P = linearise(motion.x, motion.R, self._lever, reading, later_s, sigma), motion.P.copy()
-        step, surprise = kalman.condition(P, rows)
-
-        # One surprising reading is a spike. Several in a row are a knock that the filter did not expect.
-        self._surprises = self._surprises + 1 if surprise > GATE else 0
-        if not self._surprises:
-            motion.correct(step, P)
-        elif ((miss := np.abs(rows[:, -1] * sigma)) > SPIKE).any():
-            self.finding = Finding("imu_spikes", "single IMU samples are far off and are left out; check its cable")
-        elif self._surprises > 1:
-            motion.loosen(f.RATE, miss[:3])
-            motion.loosen(f.ACCELERATION, miss[3:].max())
+    def follow(self, estimate: ImuEstimate, motion: MotionFilter, R_odom_world: Array) -> None:
+        """Takes on the mapper's calibration, and its biases and gravity as one more measurement."""
+        self._trusted, self._delay_us = estimate.trusted, estimate.delay_s * 1e6
+        self._turn[:3, :3] = self._turn[3:, 3:] = estimate.R_rect_imu
+        motion.knows_gravity &= estimate.trusted
+        if motion.knows_gravity and estimate.states is not None:
+            axes = np.eye(9)
+            axes[6:, 6:] = R_odom_world
+            motion.replace(f.IMU_ERRORS, axes @ estimate.states[3:], axes @ estimate.covariance[3:, 3:] @ axes.T)
+            # The filter takes its map as exact, so it is too sure of its velocity: a difference is its own error.
+            difference, rows = R_odom_world @ estimate.states[:3], np.zeros((3, kalman.SIZE + 1))
+            motion.loosen(f.VELOCITY, difference)
+            rows[:, f.VELOCITY], rows[:, -1] = np.eye(3), difference
+            rows /= np.sqrt(estimate.covariance[:3, :3].trace() / 3 + LEAST_SPEED_SIGMA**2)
             motion.correct(kalman.condition(motion.P, rows)[0], motion.P)
 
-        surprise = motion.surprise / (1 + math.hypot(*reading[:3]))  # a sound IMU also surprises more in fast turns
-        self._protest += 0.05 * (min(surprise, 3 * MOST_PROTEST) - self._protest)
-        biased = (np.abs(motion.x[f.GYRO_BIAS.start : f.ACCEL_BIAS.stop]) > LARGEST_BIAS).any()
-        if biased or self._protest > MOST_PROTEST or self._surprises > TRIAL_SLICES // 2:
-            self._set_aside("imu_disagrees", "the IMU disagreed with the cameras and was set aside; check its axes")
-            self._trial_slices = min(8 * self._trial_slices, LONGEST_TRIAL_SLICES)
-            motion.loosen(f.MOTION, np.repeat([0.005, 0.002, 0.1, 0.05, 1, 1], 3))
-
-    def _try_out(self, motion: MotionFilter, reading: Array) -> None:
-        self._trial.append(np.concatenate([reading, motion.x[f.RATE]]))
-        if len(self._trial) < self._trial_slices:
+    def update(self, motion: MotionFilter, reading: Reading | None) -> None:
+        """Corrects the filter with a reading of about its own time."""
+        if (
+            reading is None
+            or not self.in_use
+            or abs(later_us := reading.t_us - self._delay_us - motion.t_us) > FURTHEST_US
+        ):
             return
-        gyro, accel, seen = np.split(np.array(self._trial), 3, axis=1)
-        self._trial = []
-        turned, miss = (np.median(np.linalg.norm(v, axis=1)) for v in (seen, gyro - seen))
-        force = np.median(np.linalg.norm(accel, axis=1))
-        flipped = np.linalg.norm(FLIPS * gyro.mean(0) - seen.mean(0), axis=1)
-        contradicted = miss > 0.06 + 0.2 * turned or flipped[0] > CALM + 2 * flipped.min()
-        self._failed_trials = self._failed_trials + 1 if contradicted else 0
-        if not G / 3 < force < 3 * G:  # a racing drone does pull 2 g
-            self._set_aside("imu_units", f"the IMU was set aside: it reads {force:.3g} for gravity; it must give m/s²")
-        elif self._failed_trials > 1:  # once may be the fault of a young map
-            cause = "it must give rad/s" if miss > 10 * turned else "check its axes against the calibration"
-            self._set_aside("imu_disagrees", f"the IMU was set aside: it does not turn as the cameras do; {cause}")
-        elif not contradicted and (flipped.argmin() == 0 or turned < CALM):
-            self.in_use, self._surprises, self._protest = True, 0, 0.0
+        values, sigma = self._turn @ reading.values, np.sqrt(self._turn**2 @ reading.sigma**2)
+        if not motion.knows_gravity:
             motion.forget(f.IMU_ERRORS)
-            motion.x[f.GRAVITY] = -motion.R @ accel.mean(0)
+            motion.x[f.GRAVITY], motion.knows_gravity = -motion.R @ values[3:], True
+        if later_us < 0:  # looking back along the angular acceleration would amplify the gyro's noise without bound
+            sigma[:3], later_us = np.hypot(sigma[:3], later_us * 1e-6 * motion.x[f.ANGULAR_ACCELERATION]), 0
+        rows, P = linearise(motion.x, motion.R, self._lever, values, later_us * 1e-6, sigma), motion.P.copy()
+        step, nis = kalman.condition(P, rows)
+        if nis > GATE:  # a knock that the motion model did not expect
+            residuals, P = np.abs(rows[:, -1] * sigma), motion.P
+            motion.loosen(f.RATE, residuals[:3])
+            motion.loosen(f.ACCELERATION, residuals[3:].max())
+            step = kalman.condition(P, rows)[0]
+        motion.correct(step, P)
 
-    def _set_aside(self, kind: str, message: str) -> None:
-        self.in_use, self.finding = False, Finding(kind, message)
+    def _name(self, kind: str, message: str) -> None:
+        self._findings.setdefault(kind, Finding(kind, message))

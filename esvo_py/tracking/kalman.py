@@ -6,6 +6,7 @@ import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.numerics.jit import kernel
+from esvo_py.numerics.small_matrices import product, turn_by
 
 # Where each 3-vector starts in the state. Linear ones and gravity are in the odom frame, the rest in the camera's.
 POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, ACCEL_BIAS, GRAVITY = range(0, 27, 3)
@@ -13,35 +14,10 @@ SIZE = 27
 
 
 @kernel
-def product(A: Array, B: Array) -> Array:
-    """A times B, for the small and mostly empty matrices here."""
-    C = np.zeros((A.shape[0], B.shape[1]))
-    for i in range(A.shape[0]):
-        for k in range(A.shape[1]):
-            if A[i, k] != 0:
-                for j in range(B.shape[1]):
-                    C[i, j] += A[i, k] * B[k, j]
-    return C
-
-
-@kernel
-def absorb_angle(x: Array, R: Array) -> Array:
-    """Moves the state's small ANGLE into the attitude, by Rodrigues' formula. Returns the turn."""
-    angle = math.sqrt(x[ANGLE] ** 2 + x[ANGLE + 1] ** 2 + x[ANGLE + 2] ** 2) + 1e-30
-    turn = np.empty((3, 3))
-    for i in range(3):
-        for j in range(3):
-            turn[i, j] = 2 * (math.sin(angle / 2) / angle) ** 2 * x[ANGLE + i] * x[ANGLE + j]
-    for i in range(3):
-        turn[i, i] += math.cos(angle)
-        turn[(i + 2) % 3, (i + 1) % 3] += math.sin(angle) / angle * x[ANGLE + i]
-        turn[(i + 1) % 3, (i + 2) % 3] -= math.sin(angle) / angle * x[ANGLE + i]
-    turned = product(R, turn)
-    for i in range(3):
-        x[ANGLE + i] = 0
-        for j in range(3):
-            R[i, j] = turned[i, j]
-    return turn
+def absorb_angle(x: Array, R: Array) -> None:
+    """Moves the state's small ANGLE into the attitude."""
+    turn_by(R, x[ANGLE], x[ANGLE + 1], x[ANGLE + 2])
+    x[ANGLE : ANGLE + 3] = 0
 
 
 @kernel
@@ -54,7 +30,9 @@ def propagate(x: Array, R: Array, P: Array, dt: float, jerk: tuple[float, float]
         F[i, i + 6], F[i + 6, i + 12], F[i, i + 12] = dt, dt, dt * dt / 2
         x[i] += dt * x[i + 6] + dt * dt / 2 * x[i + 12]
         x[i + 6] += dt * x[i + 12]
-    turn = absorb_angle(x, R)
+    turn = np.eye(3)
+    turn_by(turn, x[ANGLE], x[ANGLE + 1], x[ANGLE + 2])
+    absorb_angle(x, R)
     for i in range(3):
         for j in range(3):
             F[ANGLE + i, ANGLE + j] = turn[j, i]
@@ -77,7 +55,7 @@ def condition(P: Array, rows: Array) -> tuple[Array, float]:
 
     Returns the step of the state, and the squared normalised innovation of the first six rows.
     """
-    step, gain, surprise = np.zeros(SIZE), np.empty(SIZE), 0.0
+    step, gain, nis = np.zeros(SIZE), np.empty(SIZE), 0.0
     for m in range(len(rows)):
         innovation, variance = rows[m, -1], 1.0
         gain[:] = 0
@@ -91,8 +69,8 @@ def condition(P: Array, rows: Array) -> tuple[Array, float]:
             step[i] += gain[i] * innovation / variance
             for j in range(SIZE):
                 P[i, j] -= gain[i] * gain[j] / variance
-        surprise += (m < 6) * innovation * innovation / variance
-    return step, surprise
+        nis += (m < 6) * innovation * innovation / variance
+    return step, nis
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The third stage: slices and maps in; a pose and a velocity for every slice out."""
+"""The tracking stage: slices and maps in; a pose and a velocity for every slice out."""
 
 import math
 from collections import deque
@@ -7,70 +7,101 @@ from dataclasses import replace
 
 import numpy as np
 
-from esvo_py.data import SLICE_US, Array, EdgeMap, Finding, Motion, Slice, State
-from esvo_py.numerics.geometry import moved, rotation_between, transform
+from esvo_py.data import SLICE_US, Array, EdgeMap, Finding, Motion, Quality, Slice, State
+from esvo_py.numerics.geometry import rotation_between, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.filter import MotionFilter
-from esvo_py.tracking.inertial import Inertial
+from esvo_py.tracking.inertial import Inertial, Reading
 from esvo_py.tracking.quality import Lock, Pace
-from esvo_py.tracking.vision import Vision
+from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Trial, try_map
+from esvo_py.tracking.states import TRANSITIONS, Trigger
+from esvo_py.tracking.stillness import Stillness
+from esvo_py.tracking.uncertainty import Uncertainty
+from esvo_py.tracking.vision import ENOUGH_PROVEN, Vision
 
 UP = np.array([0.0, 0, 1])
-FEWEST_EDGES = 30
-KEPT_SLICES, TRIAL_SLICES = 30, 3
-START_PX, START_TRAIL_PX = 0.1, 4.0  # at a cold start: doubt of the position, and of the way moved in one decay
+KEPT_SLICES = 30  # for going back over: to try a map, or to coast from the last good pose
 WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
 PATIENCE_US = 75_000  # without a lock, before tracking ends; a third as long at a stop or amid unknown edges
-DEAD_RECKONING_US = 3_000_000
-
-# What the filter cannot see, because it takes the map as right.
-DRIFT = 0.005  # of the way moved and turned
-DISPARITY_ERROR_PX = 0.07  # shared by all points, so it is an error of scale
-MAP_CREEP = 0.003  # m/s and rad/s
+INERTIAL_PATIENCE_US = 150_000  # the same with an IMU, which drifts a few millimetres in this time
+RESTING_SPEED, RESTING_RATE = 0.05, 0.03  # m/s and rad/s; with an IMU, a silence under both is a stop
+MAPS_AT_REST = 12  # that fail to start while the IMU is still, before the rig is taken to rest amid moving things
+GUIDED_US = 700_000  # for this long after its velocity was last sound, the IMU is better than unproven edges
+STOPPING_SLICES, FEW_EVENTS = 10, 25  # so many slow slices, each with fewer events on the map than this, are a stop
+FALSE_WAKE_US = 700_000  # a lock that ends this soon after a rest, with the IMU still, was on a passer-by
+GUIDED_ATTEMPTS = 30  # maps that failed at the IMU's velocity, before that velocity is doubted
+USEFUL_SPEED_SIGMA = 1.0  # m/s; dead reckoning that is worse than this is given up
 
 
 class Tracker:
     """Follows the camera in the odom frame, which never jumps; the mapper's corrections go into T_world_odom."""
 
     def __init__(self, rig: Rig, settings: Settings) -> None:
-        self._rectified, self._inertial = rig.rectified, Inertial(rig)
-        self._use_imu = settings.use_imu
+        self._rectified, self._use_imu = rig.rectified, settings.use_imu
+        self._inertial, self._stillness, self._uncertainty = Inertial(rig), Stillness(), Uncertainty(rig.rectified)
         self._filter = self._last_good = MotionFilter(np.eye(4), 0, np.ones(4))
         self._vision: Vision | None = None
         self._offer: EdgeMap | None = None
-        self._slices: deque[Slice] = deque(maxlen=KEPT_SLICES)
+        self._history: deque[tuple[Slice, Reading | None]] = deque(maxlen=KEPT_SLICES)
         self._lock, self._pace, self._activity = Lock(), Pace(), Activity(rig.rectified.size)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
-        self._up, self._moved_m, self._turned = UP, 0.0, 0.0
+        self._up = self._up_without_imu = UP
+        self._guided_until_us = self._held_us = self._stopping_slices = 0
+        self._at_rest: Array | None = None
+        self._quality, self._maps_at_rest, self._attempts = Quality(), 0, 0
 
     def set_map(self, edge_map: EdgeMap) -> None:
         """Takes the mapper's latest map."""
+        if edge_map.imu and edge_map.epoch == self._epoch:
+            self._inertial.follow(edge_map.imu, self._filter, edge_map.T_world_odom[:3, :3].T)
+            unlevelled = UP if edge_map.imu.trusted else self._up_without_imu
+            self._up = unlevelled if edge_map.imu.up is None else edge_map.imu.up
         if len(edge_map.edges) < FEWEST_EDGES:
             return
         if edge_map.provisional:
             self._offer = edge_map
-        elif edge_map.epoch == self._epoch:
+        elif edge_map.epoch == self._epoch and self._state in (State.TRACKING, State.HOLDING):
             self._vision, self._T_world_odom = Vision(edge_map, self._rectified.pinhole), edge_map.T_world_odom
+            if self._vision.proven_count > ENOUGH_PROVEN:
+                self._guided_until_us = edge_map.t_us + GUIDED_US
+            if self._reckoning and edge_map.t_us < self._guided_until_us:
+                self._vision.trust_in_new = 0
 
     def step(self, piece: Slice) -> Motion:
         """The motion at the end of the slice."""
-        piece = piece if self._use_imu else replace(piece, imu=piece.imu[:0])
-        if self._slices and piece.t_us - self._slices[-1].t_us > KEPT_SLICES * SLICE_US:
-            self._skip_to(piece.t_us - SLICE_US)
-        self._slices.append(piece)
-        if self._vision and self._state == State.TRACKING:
-            self._track(piece, self._vision)
-        elif self._vision and self._state == State.HOLDING:
-            self._hold(piece, self._vision)
-        else:
-            if self._state == State.LOST:
-                self._coast(piece)
-            if self._offer and piece.t_us >= self._offer.t_us + TRIAL_SLICES * SLICE_US:
-                self._start(self._offer)
-        return self._motion(piece.t_us)
+        if self._history and piece.t_us - self._history[-1][0].t_us > KEPT_SLICES * SLICE_US:
+            self._change(self._skip_to(piece.t_us - SLICE_US))
+        reading = self._inertial.read(piece) if self._use_imu else None
+        if reading and self._inertial.in_use:
+            self._stillness.add(piece.t_us, reading.values, reading.sigma)
+        self._history.append((piece, reading))
+        self._quality = Quality()
+        act = {
+            State.WAITING: self._wait,
+            State.TRACKING: self._track,
+            State.HOLDING: self._hold,
+            State.LOST: self._search,
+        }
+        self._change(act[self._state](piece, reading))
+
+        ahead_s = 0.0 if self._state == State.WAITING else (piece.t_us - self._filter.t_us) * 1e-6
+        depth_m = 1 / self._vision.typical_rho if self._vision else 1
+        T_odom_left, *moving = self._uncertainty.report(self._filter, ahead_s, depth_m)
+        return Motion(
+            piece.t_us,
+            self._state,
+            T_odom_left,
+            self._T_world_odom,
+            moving[0],
+            moving[1],
+            moving[2],
+            self._epoch,
+            self._quality,
+            self._at_rest,
+        )
 
     @property
     def imu_in_use(self) -> bool:
@@ -84,108 +115,162 @@ class Tracker:
 
     @property
     def findings(self) -> list[Finding]:
-        """What has been wrong with the IMU."""
-        return [self._inertial.finding] if self._inertial.finding else []
+        """What has been wrong with the IMU's samples."""
+        return self._inertial.findings
 
-    def _skip_to(self, t_us: int) -> None:
+    @property
+    def _reckoning(self) -> bool:
+        """Whether the IMU can carry the pose."""
+        return self._inertial.in_use and self._filter.knows_gravity and self._filter.speed_sigma < USEFUL_SPEED_SIGMA
+
+    def _change(self, trigger: Trigger | None) -> None:
+        if trigger:
+            self._state = TRANSITIONS[self._state, trigger]
+            self._last_good = self._last_good if self._state == State.LOST else copy(self._filter)
+            self._vision = None if self._state == State.LOST else self._vision
+            self._attempts = 0
+            if self._state == State.HOLDING:  # the braking must not wake it
+                self._stillness.clear()
+
+    def _skip_to(self, t_us: int) -> Trigger | None:
         """Nothing is known of a long gap between slices, so no motion is carried across it."""
-        self._slices.clear()
+        self._history.clear()
         self._offer = None
         if self._state in (State.TRACKING, State.LOST):
-            self._state = State.LOST
-            self._filter.rest(t_us)
-            self._inertial.restart()
+            self._filter.skip(t_us)
+        return Trigger.BLINDED if self._state == State.TRACKING else None
 
-    def _start(self, offer: EdgeMap) -> None:
-        """Tries the slices since a provisional map, with the velocity unknown, and takes over if they lock."""
-        self._offer, first = None, offer.epoch == 0 and self._state == State.WAITING
-        up = self._inertial.up(np.concatenate([piece.imu for piece in self._slices])) if first else None
-        level = np.eye(3) if up is None else rotation_between(offer.T_odom_rect[:3, :3] @ up, UP)
-        offer = replace(offer, T_odom_rect=transform(level) @ offer.T_odom_rect)
-        vision, lock = Vision(offer, self._rectified.pinhole), Lock()
-        doubt = np.array([START_PX, START_TRAIL_PX / offer.decay_s]) / self._rectified.K[0, 0]
-        trial = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(doubt, (0.5 / vision.typical_rho, 1)).ravel())
-        trial.x[f.TWIST] = self._filter.x[f.TWIST]
-        for piece in self._slices:
-            if offer.t_us < piece.t_us < offer.t_us + KEPT_SLICES * SLICE_US:
-                lock.add(vision.follow(trial, piece), piece.structure)
-        if lock.firm:
-            if self._state == State.WAITING:  # the way moved during the trial would be a jump in odom
-                trial.predict(self._slices[-1].t_us - SLICE_US // 2)
-                back = offer.T_odom_rect[:3, 3] - trial.x[f.POSITION]
-                trial.x[f.POSITION] += back
-                shifted = transform(np.eye(3), back) @ offer.T_odom_rect
-                vision = Vision(replace(offer, T_odom_rect=shifted), self._rectified.pinhole)
-            self._filter, self._last_good, self._lock, self._vision = trial, copy(trial), lock, vision
-            self._state, self._epoch, self._T_world_odom = State.TRACKING, offer.t_us, offer.T_world_odom
-            self._up = level @ UP if first else self._up  # an IMU that turns out wrong must not leave the world tilted
-            self._inertial.restart()
+    def _wait(self, piece: Slice, reading: Reading | None) -> Trigger | None:
+        """There is no pose yet. What moves while the IMU is still is not the world, and cannot give the first one."""
+        if not (offer := self._due_offer(piece)):
+            return None
+        offer, amid_movers = self._levelled(offer), self._inertial.in_use and self._maps_at_rest >= MAPS_AT_REST
+        moving = self._stillness.moving and not amid_movers
+        if not amid_movers and (trial := try_map(offer, self._history, self._inertial, self._rectified, None, moving)):
+            self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
+            return Trigger.LOCKED
+        self._maps_at_rest += self._stillness.still
+        if amid_movers and self._stillness.moving and self._set_off(offer, piece.t_us):
+            return Trigger.BLINDED
+        return None
 
-    def _track(self, piece: Slice, vision: Vision) -> None:
-        evidence = vision.follow(self._filter, piece)
+    def _track(self, piece: Slice, reading: Reading | None) -> Trigger | None:
+        assert self._vision
+        evidence, self._quality = self._vision.follow(self._filter, piece)
         self._lock.add(evidence, piece.structure)
-        self._inertial.update(self._filter, piece.imu, seeing=self._lock.firm)
-        self._pace.add(evidence, flow := vision.flow(self._filter), piece)
-        if self._inertial.in_use:
-            self._up = -self._T_world_odom[:3, :3] @ self._filter.x[f.GRAVITY]
-        elif not piece.has_edges:
+        self._inertial.update(self._filter, reading)
+        self._pace.add(evidence, flow := self._vision.flow(self._filter), piece)
+        if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)
-        if self._lock.firm or (self._lock.faint and self._pace.slowing):
+        margin = self._filter.speed_sigma * self._stillness.still
+        stopping = self._reckoning and self._is_slow(margin) and evidence.paired - evidence.by_chance < FEW_EVENTS
+        self._stopping_slices = self._stopping_slices + 1 if stopping else max(self._stopping_slices - 2, 0)
+        if self._stopping_slices > STOPPING_SLICES:
+            self._filter.rest(piece.t_us)
+            self._lock, self._stopping_slices = Lock(), 0
+            return Trigger.STOPPED
+        if self._lock.firm or (self._lock.faint and (self._reckoning or self._pace.slowing)):
             self._last_good = copy(self._filter)
-        elif self._filter.t_us - self._last_good.t_us > PATIENCE_US // (
-            3 if piece.has_edges or self._pace.slowing else 1
-        ):
-            self._give_up(piece.t_us)
+            return None
+        hasty = piece.has_edges or self._pace.slowing
+        patience_us = INERTIAL_PATIENCE_US if self._reckoning else PATIENCE_US // (3 if hasty else 1)
+        return self._give_up(piece.t_us) if self._filter.t_us - self._last_good.t_us > patience_us else None
 
-    def _give_up(self, t_us: int) -> None:
+    def _hold(self, piece: Slice, reading: Reading | None) -> Trigger | None:
+        """The pose stays exactly as it is until the map's edges fire again, or the IMU feels motion."""
+        self._filter.rest(piece.t_us - SLICE_US // 2)
+        self._held_us = piece.t_us
+        if self._vision is None:  # the rest began while lost
+            return Trigger.BLINDED if self._stillness.moving or not self._reckoning else None
+        calm = self._activity.calm_part(piece, self._vision.pixels)
+        self._lock.add(self._vision.watch(self._filter, calm), piece.structure, resting=True)
+        seen = self._lock.faint and (self._lock.firm or not (self._reckoning and self._stillness.still))
+        if seen or (self._reckoning and self._stillness.moving):
+            waking = WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / self._vision.typical_rho, 1], 3)
+            self._filter.loosen(f.POSE, waking)
+            return Trigger.WOKE
+        everything_moves = all(earlier.has_edges for earlier, _ in self._history) and self._activity.widespread
+        return Trigger.BLINDED if everything_moves and not self._reckoning else None
+
+    def _search(self, piece: Slice, reading: Reading | None) -> Trigger | None:
+        """Coasts, and tries the mapper's provisional maps: from the IMU's velocity if there is one, and from none."""
+        self._coast(piece, reading)
+        if self._reckoning and self._stillness.still and self._is_slow(self._filter.speed_sigma):
+            self._filter.rest(piece.t_us)
+            return Trigger.STOPPED
+        if not (offer := self._due_offer(piece)):
+            return None
+        self._attempts += 1
+        unguided = not self._reckoning or self._attempts > GUIDED_ATTEMPTS
+        for guide in [self._filter] * self._reckoning + [None] * unguided:
+            if trial := try_map(offer, self._history, self._inertial, self._rectified, guide, False):
+                self._uncertainty.inherit(self._filter.pose_covariance)
+                self._adopt(trial, offer)
+                self._guided_until_us = piece.t_us + GUIDED_US * (guide is not None)
+                return Trigger.LOCKED
+        return None
+
+    def _due_offer(self, piece: Slice) -> EdgeMap | None:
+        """The provisional map, once there are enough slices to try it on."""
+        offer = self._offer
+        if offer is None or piece.t_us < offer.t_us + TRIAL_SLICES * SLICE_US:
+            return None
+        self._offer = None
+        return offer
+
+    def _levelled(self, offer: EdgeMap) -> EdgeMap:
+        """The very first map defines odom, so it is turned to make z point against the mean specific force."""
+        readings = [reading.values for _, reading in self._history if reading]
+        if offer.epoch or not (readings and self._inertial.in_use):
+            return offer
+        mean = self._stillness.at_rest[1] if self._stillness.at_rest else np.mean(readings, axis=0)
+        level = rotation_between(offer.T_odom_rect[:3, :3] @ self._inertial.in_camera(mean)[3:], UP)
+        self._up_without_imu = level @ UP  # an IMU that turns out wrong must not leave the world tilted
+        return replace(offer, T_odom_rect=transform(level) @ offer.T_odom_rect)
+
+    def _adopt(self, trial: Trial, offer: EdgeMap) -> None:
+        if self._state == State.WAITING and offer.odom_covariance is not None:
+            self._uncertainty.inherit(offer.odom_covariance)
+        self._filter, self._lock, self._vision = trial.motion, trial.lock, trial.vision
+        self._epoch, self._T_world_odom = offer.t_us, offer.T_world_odom
+
+    def _set_off(self, offer: EdgeMap, t_us: int) -> bool:
+        """Starts dead reckoning from the rest that has just ended, so that the world can be told from what moves."""
+        if self._stillness.at_rest is None or t_us - self._stillness.at_rest[0] > KEPT_SLICES * SLICE_US:
+            return False
+        _, values, sigma = self._stillness.at_rest
+        start_us = self._history[0][0].t_us - 3 * SLICE_US // 2
+        self._filter = MotionFilter.resting(offer.T_odom_rect, start_us, self._inertial.in_camera(values), sigma)
+        self._T_world_odom, self._at_rest = offer.T_world_odom, self._filter.x[np.r_[f.GYRO_BIAS, f.GRAVITY]]
+        for earlier in self._history:
+            self._coast(*earlier)
+        return True
+
+    def _give_up(self, t_us: int) -> Trigger:
         """Goes back to the last state that the events bore out, and from there rests or coasts."""
         self._filter, self._offer, self._lock = copy(self._last_good), None, Lock()
-        self._state = State.HOLDING if self._pace.slowing else State.LOST
-        if self._state == State.HOLDING:
-            self._filter.rest(t_us)
-        for missed in self._slices:
-            if missed.t_us > self._filter.t_us + SLICE_US:
-                self._coast(missed)
+        if self._reckoning or not self._pace.slowing:
+            for piece, reading in self._history:
+                if piece.t_us > self._filter.t_us + SLICE_US:
+                    self._coast(piece, reading)
+            never_left = self._stillness.still and t_us - self._held_us < FALSE_WAKE_US
+            if not (self._reckoning and (never_left or self._is_slow(0.0))):
+                return Trigger.BLINDED
+        self._filter.rest(t_us)
+        return Trigger.STOPPED
 
-    def _hold(self, piece: Slice, vision: Vision) -> None:
-        """The pose stays exactly as it is until the map's edges fire again."""
-        self._filter.rest(piece.t_us - SLICE_US // 2)
-        calm = self._activity.calm_part(piece, vision.pixels)
-        self._lock.add(vision.watch(self._filter, calm), piece.structure, resting=True)
-        if self._lock.faint:
-            self._filter.loosen(f.POSE, WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / vision.typical_rho, 1], 3))
-            self._state, self._last_good = State.TRACKING, copy(self._filter)
-        elif self._inertial.turning(self._filter, piece.imu) or self._everything_moves():
-            self._state, self._last_good = State.LOST, copy(self._filter)
+    def _is_slow(self, speed_margin: float) -> bool:
+        """The rate of turn is the gyro's mean over a tenth of a second, because motors shake a resting rig."""
+        if math.hypot(*self._filter.x[f.VELOCITY]) > RESTING_SPEED + speed_margin:
+            return False
+        rate = self._inertial.in_camera(self._stillness.recent)[:3] - self._filter.x[f.GYRO_BIAS]
+        return math.hypot(*rate) < RESTING_RATE
 
-    def _everything_moves(self) -> bool:
-        return all(piece.has_edges for piece in self._slices) and self._activity.widespread
-
-    def _coast(self, piece: Slice) -> None:
-        """Follows the IMU for a while, and otherwise comes to a halt."""
+    def _coast(self, piece: Slice, reading: Reading | None) -> None:
+        """Follows the IMU while that is of use, and otherwise comes to a halt."""
         t_us = piece.t_us - SLICE_US // 2
-        if self._inertial.in_use and t_us - self._last_good.t_us < DEAD_RECKONING_US:
+        if self._reckoning:
             self._filter.predict(t_us)
-            self._inertial.update(self._filter, piece.imu, seeing=False)
+            self._inertial.update(self._filter, reading)
         else:
             self._filter.brake(t_us)
-
-    def _motion(self, t_us: int) -> Motion:
-        """The filter stands in the middle of the slice, so this looks a little ahead."""
-        motion, T_left_rect = self._filter, self._rectified.T_left_rect
-        ahead_s = 0.0 if self._state == State.WAITING else (t_us - motion.t_us) * 1e-6
-        T_odom_left = moved(motion.T_odom_rect, ahead_s * motion.twist) @ T_left_rect.T
-        axes = np.eye(12, 18)  # from the state to a Motion's pose and twist
-        axes[f.ANGLE, f.ANGLE], axes[f.RATE, f.RATE] = motion.R, T_left_rect[:3, :3]
-        axes[f.VELOCITY, f.VELOCITY] = T_odom_left[:3, :3].T
-        axes[f.TWIST, f.ACCELERATIONS] = ahead_s * axes[f.TWIST, f.TWIST]
-        twist, covariance = axes[f.TWIST] @ motion.x[f.MOTION], axes @ motion.P[f.MOTION, f.MOTION] @ axes.T
-
-        speed, rate = math.hypot(*twist[:3].tolist()), math.hypot(*twist[3:].tolist())
-        self._moved_m, self._turned = self._moved_m + speed * SLICE_US * 1e-6, self._turned + rate * SLICE_US * 1e-6
-        depth_m = 1 / self._vision.typical_rho if self._vision else 1
-        scale_error = DISPARITY_ERROR_PX * depth_m / self._rectified.focal_times_baseline
-        creep = math.hypot(scale_error * speed, DRIFT * rate * depth_m, MAP_CREEP), math.hypot(DRIFT * rate, MAP_CREEP)
-        covariance.flat[::13] += np.square([DRIFT * self._moved_m, DRIFT * self._turned, *creep]).repeat(3)
-        covariances = covariance[f.POSE, f.POSE], covariance[f.TWIST, f.TWIST]
-        return Motion(t_us, self._state, T_odom_left, self._T_world_odom, twist, *covariances, self._epoch)

@@ -1,12 +1,13 @@
 """Corrects the filter's pose and velocity together by aligning a slice's events with the map's edges."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from esvo_py.data import SLICE_US, Array, EdgeMap, Slice
+from esvo_py.data import SLICE_US, Array, EdgeMap, Quality, Slice
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import inverse
 from esvo_py.numerics.jit import kernel
@@ -14,23 +15,30 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
 
-MOST_EDGES, DECOYS = 700, 200
+MOST_EDGES, NULL_PROBES = 700, 200
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
-STEP_DOUBT_PX, MOST_STEPS = 0.5, 10
+STEP_SIGMA_PX, MOST_STEPS = 0.5, 10
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
 PULL = 0.7  # pairing inside a gate shows only this share of a pose error
-INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its events say less than they seem to
+INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its events weight less than they seem to
+NEW_WEIGHT, ENOUGH_PROVEN = 0.1, 100  # a new edge may lie on something that moves; beside so many others it counts less
+INLIER_PX = 0.75  # half of the narrowest gate, so half of all chance pairings count as inliers
 DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3
 
 # Rows of a table of measurements, after the 12 derivatives by pose and twist.
-DISTANCE, VARIANCE, SAY = 12, 13, 14
+RESIDUAL, VARIANCE, WEIGHT = 12, 13, 14
 
 
 class Evidence(NamedTuple):
-    """How many events found an edge, and how many would have in a wrong map. Each counts by the say of its edge."""
+    """How many events found an edge, and how many would have in a wrong map. Each counts by the weight of its edge."""
 
     paired: float
     by_chance: float
+
+    @property
+    def credibility(self) -> float:
+        """Near 0 if chance explains the pairs, and 1 from twice as many on. A handful of events is given the benefit."""
+        return min(max((self.paired + 10) / (self.by_chance + 5) - 1, 0.1), 1) ** 2
 
 
 class Vision:
@@ -38,12 +46,23 @@ class Vision:
 
     def __init__(self, edge_map: EdgeMap, pinhole: Array) -> None:
         edges = edge_map.edges
+        proven = np.ones(len(edges), bool) if edge_map.proven is None else edge_map.proven
         if len(edges) > MOST_EDGES:
             # The newest edges are all that covers a part of the scene just come into view, so luck has a part too.
             luck = np.arange(1, len(edges) + 1) * 0.618034 % 1
-            edges = edges.take(np.sort(np.argpartition(luck * (edges["variance"] + 0.1), MOST_EDGES)[:MOST_EDGES]))
+            kept = np.sort(np.argpartition(luck * (edges["variance"] + 0.1), MOST_EDGES)[:MOST_EDGES])
+            edges, proven = edges.take(kept), proven[kept]
+        self._proven, self.proven_count = proven, int(proven.sum())
+        self.trust_in_new = NEW_WEIGHT if self.proven_count > ENOUGH_PROVEN else 1.0
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
         self.typical_rho = float(np.mean(edges["rho"]))
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def moved(self, T: Array) -> "Vision":
+        """The same map, moved in odom."""
+        return Vision(replace(self._map, T_odom_rect=T @ self._map.T_odom_rect), self._pinhole)
 
     @cached_property
     def pixels(self) -> Array:
@@ -55,24 +74,28 @@ class Vision:
         twist = motion.x[f.TWIST].tolist()
         return math.hypot(self.typical_rho * math.hypot(*twist[:3]), *twist[3:])
 
-    def follow(self, motion: MotionFilter, piece: Slice) -> Evidence:
-        """Brings the filter to the slice in one step, or in several short ones while the velocity is unsure."""
-        steps = min(int(self._doubt_px(motion)[1] * SLICE_US * 1e-6 / STEP_DOUBT_PX) + 1, MOST_STEPS)
+    def follow(self, motion: MotionFilter, piece: Slice) -> tuple[Evidence, Quality]:
+        """Brings the filter to the slice in one step, or in several short ones while the velocity is uncertain."""
+        steps = min(int(self._sigma_px(motion)[1] * SLICE_US * 1e-6 / STEP_SIGMA_PX) + 1, MOST_STEPS)
         step_s, paired, by_chance = SLICE_US * 1e-6 / steps, 0.0, 0.0
         for k in range(-steps, 0):
             motion.predict(piece.t_us + round((k + 0.5) * step_s * 1e6))
             table, evidence = self._pair(motion, piece, (k + 0.5) * step_s, step_s)
-            step, P, motion.surprise = align(table, motion.P)
+            if motion.knows_gravity:  # with an IMU to lean on, a flood of unrelated events need not be believed
+                table[WEIGHT] *= evidence.credibility
+            step, P, motion.nis, inliers, squares = align(table, motion.P)
             motion.correct(step, P)
             paired, by_chance = paired + evidence.paired, by_chance + evidence.by_chance
-        return Evidence(paired, by_chance)
+        measured = table.shape[1]
+        quality = Quality(inliers / max(measured, 1), math.sqrt(squares / max(inliers, 1)), min(measured, len(self)))
+        return Evidence(paired, by_chance), quality
 
     def watch(self, motion: MotionFilter, piece: Slice) -> Evidence:
         """Pairs the slice's events without moving the filter."""
         return self._pair(motion, piece, -SLICE_US * 0.5e-6, SLICE_US * 1e-6)[1]
 
-    def _doubt_px(self, motion: MotionFilter) -> tuple[float, float]:
-        """How unsure the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
+    def _sigma_px(self, motion: MotionFilter) -> tuple[float, float]:
+        """How uncertain the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
         variances, focal = motion.P.diagonal()[:12].tolist(), self._pinhole[0]
         position, angle, velocity, rate = (sum(variances[k : k + 3]) / 3 for k in (0, 3, 6, 9))
         rho_squared = self.typical_rho**2
@@ -80,28 +103,39 @@ class Vision:
 
     def _pair(self, motion: MotionFilter, piece: Slice, at_s: float, span_s: float) -> tuple[Array, Evidence]:
         T_rect_map, twist = inverse(motion.T_odom_rect) @ self._map.T_odom_rect, motion.twist
-        position_px, flow_doubt = self._doubt_px(motion)
+        position_px, flow_sigma = self._sigma_px(motion)
         gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
         seen, sums = [], np.zeros((2, len(self._edges)), e.EVENT_SUMS)
         for side, events in enumerate((piece.left, piece.right)):
             seen.append(e.project(self._edges, T_rect_map, twist, side, self._pinhole, self._map.misalignment))
-            e.observe(seen[side], events, (at_s, span_s), (gate_px, 2 * flow_doubt), DECOYS, self._pinhole, sums[side])
-        table, paired, by_chance = tabulate(self._edges, (seen[0], seen[1]), sums, motion.R, self._pinhole)
+            e.observe(
+                seen[side], events, (at_s, span_s), (gate_px, 2 * flow_sigma), NULL_PROBES, self._pinhole, sums[side]
+            )
+        as_evidence = self.trust_in_new if self.proven_count > ENOUGH_PROVEN else 1.0
+        trust = np.where(self._proven, 1.0, [[as_evidence], [self.trust_in_new]])
+        table, paired, by_chance = tabulate(
+            self._edges,
+            trust,
+            (seen[0], seen[1]),
+            sums,
+            motion.R,
+            self._pinhole,
+        )
         return table, Evidence(paired, by_chance)
 
 
 @kernel
 def tabulate(
-    edges: Array, seen: tuple[Array, Array], sums: Array, R: Array, pinhole: Array
+    edges: Array, trust: Array, seen: tuple[Array, Array], sums: Array, R: Array, pinhole: Array
 ) -> tuple[Array, float, float]:
     """A table with one column for each edge and camera that had events, and the two figures of an Evidence."""
     focal, n, paired, by_chance = pinhole[0], 0, 0.0, 0.0
     for side in range(2):
         for i in range(len(edges)):
             n += sums[side, i].count > 0
-            paired += edges[i].weight * sums[side, i].count
-            by_chance += edges[i].weight * sums[side, i].by_chance
-    table, n = np.empty((SAY + 1, n)), 0
+            paired += trust[0, i] * edges[i].weight * sums[side, i].count
+            by_chance += trust[0, i] * edges[i].weight * sums[side, i].by_chance
+    table, n = np.empty((WEIGHT + 1, n)), 0
     for side in range(2):
         view, offset = seen[side], side * pinhole[3]
         for i in range(len(edges)):
@@ -113,25 +147,32 @@ def tabulate(
                 for k in range(6):
                     table[k, n] = PULL * focal * by_pose[k]
                     table[6 + k, n] = table[k, n] * sums[side, i].t / count
-                unsure = edges[i].variance + (focal * offset * view[i].nx) ** 2 * edges[i].rho_variance
-                table[DISTANCE, n], table[SAY, n] = sums[side, i].r / count, edges[i].weight
-                table[VARIANCE, n] = e.EVENT_VARIANCE / count + EDGE_VARIANCE + unsure
+                uncertain = edges[i].variance + (focal * offset * view[i].nx) ** 2 * edges[i].rho_variance
+                table[RESIDUAL, n], table[WEIGHT, n] = sums[side, i].r / count, trust[1, i] * edges[i].weight
+                table[VARIANCE, n] = e.EVENT_VARIANCE / count + EDGE_VARIANCE + uncertain
                 n += 1
     return table, paired, by_chance
 
 
 @kernel
-def align(table: Array, prior: Array) -> tuple[Array, Array, float]:
-    """An iterated Kalman update with Student-t weights. Returns the step, the covariance and the surprise."""
+def align(table: Array, prior: Array) -> tuple[Array, Array, float, int, float]:
+    """An iterated Kalman update with Student-t weights.
+
+    Returns the step, the covariance, the pose's normalised innovation squared, and the inliers' number and sum of
+    squared residuals.
+    """
     step, weights = np.zeros(kalman.SIZE), np.empty(table.shape[1])
     for _ in range(ITERATIONS):
-        errors = table[DISTANCE].copy()
+        errors = table[RESIDUAL].copy()
         for k in range(12):
             for n in range(len(errors)):
                 errors[n] -= table[k, n] * step[k]
         for n in range(len(errors)):
             scale = DEGREES_OF_FREEDOM * table[VARIANCE, n] + errors[n] * errors[n]
-            weights[n] = table[SAY, n] * (DEGREES_OF_FREEDOM + 1) / INFLATION / scale
+            weights[n] = table[WEIGHT, n] * (DEGREES_OF_FREEDOM + 1) / INFLATION / scale
         P = prior.copy()
-        step, surprise = kalman.condition(P, kalman.compress(table[: DISTANCE + 1], weights))
-    return step, P, surprise
+        step, nis = kalman.condition(P, kalman.compress(table[: RESIDUAL + 1], weights))
+    inliers, squares = 0, 0.0
+    for error in errors:
+        inliers, squares = inliers + (abs(error) < INLIER_PX), squares + (abs(error) < INLIER_PX) * error * error
+    return step, P, nis, inliers, squares

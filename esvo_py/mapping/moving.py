@@ -1,0 +1,46 @@
+"""Finds the parts of the image whose events do not move with the world: people, vehicles, propellers.
+
+The events of a static edge gather on its predicted line. Something that moves by itself sweeps its edges through the
+whole gate, whatever landmarks lie there, so its events scatter as if they were uniform. That does not depend on the
+pose being exactly right, because each landmark's mean residual is taken out first.
+"""
+
+import cv2
+import numpy as np
+
+from esvo_py.data import Array
+from esvo_py.numerics.edges import tiles_of
+
+COLUMNS = 20  # of square tiles; a person 4 m away is about one wide
+MEMORY = 0.5  # from frame to frame; a walker crosses a tile in two or three
+STATIC_SCATTER = 0.4  # of the uniform scatter: what static edges show, until the image says otherwise
+STATIC_QUANTILE = 0.25  # of the tiles; at least this share of the view is taken to be static
+LEAST_EVENTS = 12.0  # in a tile; noise, which is uniform too, gives fewer
+SIGMAS = 3.0
+
+
+class MovingMask:
+    """A coarse grid over the rectified left image, True where something moves."""
+
+    def __init__(self, pinhole: Array) -> None:
+        self._pinhole = pinhole
+        self.mask = np.zeros((max(round(COLUMNS * pinhole[5] / pinhole[4]), 1), COLUMNS), bool)
+        self._sums = np.zeros((2, *self.mask.shape))  # degrees of freedom, and the scatter that they carry
+
+    def update(self, edges: Array, sums: Array, gate_px: float) -> None:
+        """Takes EDGE records and one frame's EVENT_SUMS (2, n) of them."""
+        tiles, count = tiles_of(edges, self.mask.shape, self._pinhole), np.maximum(sums["count"], 1)
+        scatter = (sums["rr"] - sums["r"] ** 2 / count) / (gate_px**2 / 3)
+        for total, values in zip(self._sums, (count - 1, scatter)):
+            total *= MEMORY
+            total += np.bincount(tiles, values.sum(0), self.mask.size).reshape(self.mask.shape)
+        freedom, scatter = (cv2.GaussianBlur(total, (3, 3), 0) for total in self._sums)
+        ratio, busy = scatter / (freedom + 1e-6), freedom > LEAST_EVENTS
+        static = np.sort(np.append(ratio[busy], [STATIC_SCATTER] * 8))[int(STATIC_QUANTILE * (busy.sum() + 8))]
+        # The blur has averaged about four tiles' events, and the scatter of one uniform event has a variance of 0.8.
+        significant = ratio - static > SIGMAS * np.sqrt(0.8 / (4 * freedom + 1e-6))
+        self.mask = busy & significant & (ratio > (1 + static) / 2)
+
+    def covers(self, edges: Array) -> Array:
+        """Which of these EDGE records lie under the mask."""
+        return self.mask.ravel()[tiles_of(edges, self.mask.shape, self._pinhole)]
