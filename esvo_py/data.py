@@ -156,6 +156,17 @@ class EdgeMap:
 
 
 @dataclass(frozen=True)
+class Revision:
+    """How bundle adjustment has changed its mind, up to one keyframe."""
+
+    t_us: Array  # of the keyframes in the window, oldest first
+    T_world_rect: Array  # (n, 4, 4) their poses now
+    T_odom_rect: Array  # the tracker's pose at the newest one
+    changed_us: Array  # the times since the last keyframe after which the live poses took a new T_world_odom
+    T_world_odom: Array  # (m, 4, 4) those
+
+
+@dataclass(frozen=True)
 class Keyframe:
     """A view that bundle adjustment has refined, with its landmarks in its own frame, so that a loop can move both."""
 
@@ -166,6 +177,7 @@ class Keyframe:
     edges: Array  # EDGE: the landmarks in view that several keyframes have confirmed
     up: Array | None  # the unit vector against gravity in the rectified frame; None without an IMU
     retired: Array  # (n, 3) float32 in the rectified frame: what joined the global cloud since the last keyframe
+    revision: Revision | None = None  # None with given poses
 
 
 Poses = dict[int, tuple[Array, Array]]  # by the end of a slice: T_world_rect, and the twist in the rectified frame

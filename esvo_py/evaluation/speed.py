@@ -9,7 +9,7 @@ import numpy as np
 from esvo_py.data import LEFT, RIGHT, Chunk, Frame
 from esvo_py.io.messages import CLOUD_TYPE, EventDecoder, encode_events
 from esvo_py.mapping import initialisation, matching
-from esvo_py.mapping.block import BIRTHS_SHARE, LEAST_SPACING_PX
+from esvo_py.mapping.block import LEAST_SPACING_PX, NEW_SHARE
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
@@ -54,7 +54,7 @@ def matching_seconds(rig: Rig, chunks: Sequence[Chunk]) -> tuple[float, float]:
         surfaces.add(LEFT, chunk.left)
         surfaces.add(RIGHT, chunk.right)
         frames += [frame for _, frame in surfaces.advance(chunk.until_us) if frame]
-    widest, most = matching.widest_disparity(rig.rectified.size[0]), round(BIRTHS_SHARE * Settings().edge_points)
+    widest, most = matching.widest_disparity(rig.rectified.size[0]), round(NEW_SHARE * Settings().edge_points)
     sgm = cv2.StereoSGBM.create(0, widest // 16 * 16, 11, P1=8 * 121, P2=32 * 121, uniquenessRatio=11)
     times = []
     for frame in frames[-10:]:

@@ -148,7 +148,7 @@ def refine_landmarks(landmarks: Array, slots: Array, observations: Array, views:
         landmark = landmarks[slot]
         for _ in range(4):
             n = linearise(landmark, observations[slot], views, rows)
-            factorise(landmark, rows[:n], pinhole[0], 1.0, np.int64(NO_KEYFRAME), L)
+            factorise(landmark, rows[:n], pinhole[0], 1.0, NO_KEYFRAME, L)
             lag = L[2, 3] / L[2, 2]
             rho = (L[1, 3] - L[2, 1] * lag) / L[1, 1]
             shift = (L[0, 3] - L[1, 0] * rho - L[2, 0] * lag) / L[0, 0]
@@ -179,8 +179,8 @@ def schur_complement(landmarks: Array, slots: Array, observations: Array, views:
     rows, L = np.empty((2 * observations.shape[1], ROW_SIZE)), np.empty((3, 4))
     for i, slot in enumerate(slots):
         landmark, count = landmarks[slot], linearise(landmarks[slot], observations[slot], views, rows)
-        factorise(landmark, rows[:count], views[2][0], POSE_DAMPING, np.int64(NO_KEYFRAME), L)
-        couple(rows[:count], L, np.int64(NO_KEYFRAME), math.sqrt(landmark.weight), B[3 * i : 3 * i + 3])
+        factorise(landmark, rows[:count], views[2][0], POSE_DAMPING, NO_KEYFRAME, L)
+        couple(rows[:count], L, NO_KEYFRAME, math.sqrt(landmark.weight), B[3 * i : 3 * i + 3])
         for n in range(count):
             pose, terms = state_of(rows, n, 0), state_of(rows, n, 6)
             for j in range(derivatives_of(rows, n)):

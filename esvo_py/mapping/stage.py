@@ -1,22 +1,41 @@
 """The second stage: frames and poses in; the tracker's map, depth images and clouds out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from esvo_py.calibration.alignment import MISALIGNED_PX, survey
-from esvo_py.data import SLICE_US, Array, DepthImage, EdgeMap, Finding, Frame, Keyframe, MapView, Motion, Poses, State
+from esvo_py.data import (
+    FRAME_US,
+    SLICE_US,
+    Array,
+    DepthImage,
+    EdgeMap,
+    Finding,
+    Frame,
+    Keyframe,
+    MapView,
+    Motion,
+    Poses,
+    Revision,
+    State,
+)
 from esvo_py.depth.stage import DepthStage
 from esvo_py.mapping.block import BlockMapper
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.inertial import Waypoint
 from esvo_py.numerics import edges as e
-from esvo_py.numerics.geometry import R_BODY_OPTICAL, rigid, rotate_twist, transform
+from esvo_py.numerics.geometry import R_BODY_OPTICAL, inverse, rigid, rotate_twist, transform
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking.given import standing
 
 RESURVEY_US = 250_000
+SWAPPED = (
+    "things appear behind the cameras: either left and right are swapped, so exchange the two event streams or their "
+    "topics, or the calibration's baseline has the wrong sign (the right camera's Tx must be negative)"
+)
 LEAST_DISPARITY_PX = 1.5
 
 
@@ -32,6 +51,7 @@ class Mapper:
         self.keyframe: Keyframe | None = None  # the one that the last step made
         self._T_odom_rect = transform(R_BODY_OPTICAL) @ rig.rectified.T_left_rect
         self._T_world_odom = np.eye(4)
+        self._changes: list[tuple[int, Array]] = []  # of T_world_odom, since the last keyframe
         self._epoch = self._gaps = self._resurvey_us = 0
         self._posed: tuple[Frame, State, Poses] | None = None  # what the last frame's view is made of
         self._surveyed = self._swapped = False
@@ -62,7 +82,17 @@ class Mapper:
         tracked = [m for m in motions if last.state == m.state == State.TRACKING and m.epoch == last.epoch]
         if tracked and not self.depth_stage.makes_cloud:
             correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in tracked})
-            self._T_world_odom, self.keyframe = rigid(correction @ self._T_world_odom), self._block.keyframe
+            if keyframe := self._block.keyframe:
+                self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
+                T_odom_rect, (changed_us, changes) = (
+                    inverse(self._T_world_odom) @ keyframe.T_world_rect,
+                    zip(*self._changes),
+                )
+                revision = Revision(*self._block.window.poses(), T_odom_rect, np.array(changed_us), np.array(changes))
+                self.keyframe, self._changes = (
+                    replace(keyframe, revision=revision if self._poses == "tracked" else None),
+                    [],
+                )
         self._posed = frame, last.state, {motion.t_us: self._pose(motion) for motion in tracked}
         return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
 
@@ -97,7 +127,7 @@ class Mapper:
     def findings(self) -> list[Finding]:
         """What is wrong with the rig."""
         if self._swapped:
-            return [Finding("swapped", "left and right are swapped: exchange the two event streams, or their topics")]
+            return [Finding("swapped", SWAPPED)]
         found = list(self._block.window.inertial.findings)
         if self._gaps:
             what = f"the old map was not found again after {self._gaps} loss(es) of tracking"
@@ -125,7 +155,9 @@ class Mapper:
         """Notes the pose. If tracking has started afresh, ties it to the old map, or else begins a new one."""
         self._T_odom_rect = motion.T_odom_left @ self._rectified.T_left_rect
         if not self._epoch:
-            self._epoch, self._T_world_odom = motion.epoch, motion.T_world_odom
+            self._epoch = motion.epoch
+            if not self._changes:
+                self._correct(motion.t_us - FRAME_US, motion.T_world_odom)
             if motion.at_rest is not None:
                 gyro_bias, gravity = motion.at_rest.reshape(2, 3)
                 self._block.window.inertial.start_from_rest(gyro_bias, self._T_world_odom[:3, :3] @ gravity)
@@ -135,7 +167,11 @@ class Mapper:
             if correction is None:
                 self._gaps += 1
             else:
-                self._T_world_odom = rigid(correction @ self._T_world_odom)
+                self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
+
+    def _correct(self, t_us: int, T_world_odom: Array) -> None:
+        self._T_world_odom = T_world_odom
+        self._changes.append((t_us, T_world_odom))
 
     def _pose(self, motion: Motion) -> tuple[Array, Array]:
         T_world_rect = self._T_world_odom @ motion.T_odom_left @ self._rectified.T_left_rect

@@ -66,6 +66,11 @@ class Window:
         """For each slot, the number of keyframes that saw it."""
         return self._saw.sum(0, dtype=np.uint8)
 
+    def poses(self) -> tuple[Array, Array]:
+        """The keyframes' times and T_world_rect, oldest first."""
+        T_rect_world = self._T_rect_world[[keyframe.index for keyframe in self._keyframes]]
+        return np.array([keyframe.t_us for keyframe in self._keyframes]), np.linalg.inv(T_rect_world)
+
     def add(self, t_us: int, T_world_rect: Array, twist: Array, typical_rho: float) -> None:
         """Makes a keyframe, and room for it."""
         if len(self._keyframes) == KEYFRAMES:
@@ -104,7 +109,8 @@ class Window:
         visual = self._visual_system(self._chosen())
         factor = None
         if not self._poses_fixed and len(self._keyframes) > 1:
-            factor = self.inertial.factor(*map(self._waypoint, self._keyframes[-2:]), 1 / typical_rho)
+            before, after = map(self._waypoint, self._keyframes[-2:])
+            factor = self.inertial.factor(before, after, 1 / typical_rho)
 
         system = self._prior.copy()
         system.add_products(visual)

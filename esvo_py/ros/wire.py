@@ -10,7 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from esvo_py.data import EDGE, IMU, Array, EdgeMap, Frame, ImuEstimate, Keyframe, Motion, Quality, Slice, State
+from esvo_py.data import (
+    EDGE,
+    IMU,
+    Array,
+    EdgeMap,
+    Frame,
+    ImuEstimate,
+    Keyframe,
+    Motion,
+    Quality,
+    Revision,
+    Slice,
+    State,
+)
 from esvo_py.errors import RecordingError
 from esvo_py.rig import Camera, Rig
 
@@ -53,7 +66,21 @@ class Anchor:
 
 CLASSES: dict[str, Any] = {
     cls.__name__: cls
-    for cls in (Setup, Parcel, Anchor, Rig, Camera, Slice, Frame, Motion, Quality, EdgeMap, ImuEstimate, Keyframe)
+    for cls in (
+        Setup,
+        Parcel,
+        Anchor,
+        Rig,
+        Camera,
+        Slice,
+        Frame,
+        Motion,
+        Quality,
+        EdgeMap,
+        ImuEstimate,
+        Keyframe,
+        Revision,
+    )
 }
 FIELDS = {cls: [spec.name for spec in fields(cls)] for cls in CLASSES.values()}
 STATE_FIELDS = {cls: [place for place, spec in enumerate(fields(cls)) if spec.type is State] for cls in FIELDS}

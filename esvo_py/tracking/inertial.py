@@ -52,7 +52,7 @@ class Inertial:
 
     def read(self, piece: Slice) -> Reading | None:
         """Call once for each slice, in order."""
-        rows = self._stream.clean(piece.imu) if len(piece.imu) else ()
+        rows = self._stream.clean(piece.imu)
         if not len(rows):
             if self._heard and piece.t_us - self._heard_us > SILENT_US:
                 self._heard = False
