@@ -78,6 +78,11 @@ class Slice:
     structure: float  # how far events cluster: about 0 for pure noise, 0.8 for clean edges
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it has no event at all, as between the bursts of a sensor with coarse time stamps."""
+        return not len(self.left) + len(self.right)
+
+    @property
     def has_edges(self) -> bool:
         """Whether something is moving, as opposed to silence or noise."""
         return self.structure > 0.06 and len(self.left) + len(self.right) > 20

@@ -35,6 +35,11 @@ class ImuCheck:
         self._turns: deque[tuple[float, ...]] = deque(maxlen=TURNS)
         self.findings: list[Finding] = []
 
+    @property
+    def believed(self) -> bool:
+        """Whether the mounting is known, and nothing has been found against it."""
+        return self._mounted and self._failures <= 1
+
     def add(self, start_us: int, end_us: int, R_start_end: Array) -> None:
         """Takes the cameras' turn between two keyframes."""
         if end_us - start_us <= LONGEST_TURN_US:

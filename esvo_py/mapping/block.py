@@ -190,7 +190,11 @@ class BlockMapper:
         in_view = self._slots[seen["rho"] >= 0]
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
-        fresh = initialisation.RECENT if frame.slices[-1].structure > initialisation.CLEAN else initialisation.FRESH
+        fresh = (
+            initialisation.RECENT
+            if max(piece.structure for piece in frame.slices[-2:]) > initialisation.CLEAN
+            else initialisation.FRESH
+        )
         found = initialisation.find_edges(
             frame.left, seen, self._spacing_px, min(int(NEW_SHARE * self._budget), room), fresh
         )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from esvo_py.calibration.baseline import BaselineCheck
 from esvo_py.calibration.imu import ImuCheck
 from esvo_py.data import Array, Finding, ImuEstimate
 from esvo_py.mapping import states as s
@@ -48,7 +49,7 @@ class InertialStates:
     def __init__(self, rig: Rig, prior: Prior) -> None:
         self._prior, self._focal = prior, rig.rectified.K[0, 0]
         self._stream, self._rows = ImuStream(), [np.empty((0, 7))]
-        self._check = ImuCheck(rig)
+        self._check, self._baseline = ImuCheck(rig), BaselineCheck(rig.baseline_m)
         T_rect_imu = rig.rectified.T_left_rect.T @ (np.eye(4) if rig.T_left_imu is None else rig.T_left_imu)
         self._R_rect_imu, self._lever = T_rect_imu[:3, :3].copy(), T_rect_imu[:3, 3].copy()
         self._x = np.zeros(s.SIZE)  # only the inertial entries are used, and the mounting's stay zero
@@ -91,7 +92,7 @@ class InertialStates:
     @property
     def findings(self) -> list[Finding]:
         """What has been wrong with the IMU's calibration."""
-        return self._check.findings
+        return self._check.findings + self._baseline.findings
 
     def factor(self, before: Waypoint, after: Waypoint, depth_m: float) -> Array | None:
         """Nine rows of unit variance that tie two keyframes together, or None if the IMU has nothing to say."""
@@ -101,6 +102,13 @@ class InertialStates:
         if (rows := self._between(before, after)) is None:
             return None
         self._check.add(before.t_us, after.t_us, before.T_world_rect[:3, :3].T @ after.T_world_rect[:3, :3])
+        if self._check.believed:
+            sums, R = self._preintegrate(rows, before, after), before.T_world_rect[:3, :3]
+            moved = (after.T_world_rect - before.T_world_rect)[:3] @ (*self._lever, 1)
+            self._baseline.add((before.t_us, after.t_us), moved, R @ sums.velocity, R @ sums.position)
+        if self._baseline.findings:  # the IMU is right, but not in the units of the map
+            self._trusted = self._started = False
+            return None
         if not self._trusted:
             self._reconsider(self._samples())
             return None

@@ -62,7 +62,7 @@ class Mapper:
         for piece in frame.slices if self._use_imu else ():
             self._block.window.inertial.add_samples(piece.imu)
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
-        if not self._surveyed and has_edges and len(frame.slices[-1].right):
+        if not self._surveyed and has_edges and any(len(piece.right) for piece in frame.slices):
             self._survey(frame)
         if self._poses == "tracked" and not self._swapped:  # without a pose, depth still shows what moves
             self._posed = frame, State.LOST if self._epoch else State.WAITING, {}

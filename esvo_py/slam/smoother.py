@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from esvo_py.data import Array, Keyframe
+from esvo_py.data import SLICE_US, Array, Keyframe
 from esvo_py.numerics.geometry import inverse, moved, rotation_vector
 
 

@@ -41,6 +41,7 @@ class CameraSurface:
         self._image = np.zeros((height, width), np.int8)
         self._tile_hz = np.zeros((height // TILE_PX + 1, width // TILE_PX + 1), np.float32)  # edges' events a pixel
         self._frame_counts, self._frame_slices, self._counted_share = np.zeros_like(self._tile_hz), 0, 1.0
+        self._frame_noise, self._noise_hz = 0, 0.0
         self._decays_us = np.full_like(self._tile_hz, SLICE_US)
         self.background, self.decay_us = BackgroundActivity(width * height), float(LONGEST_WINDOW_US)
         self._origin_us = self._hot_check_us = -(2**62)
@@ -83,13 +84,17 @@ class CameraSurface:
         self._flickers = flicker > FLOOD_FLICKER * (len(kept) + noise)
         rows, counts = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
         self._frame_counts += self._stride * counts
-        self._frame_slices += 1
+        self._frame_slices, self._frame_noise = self._frame_slices + 1, self._frame_noise + self._stride * noise
         return rows, self._stride * np.array([len(kept), noise, flicker])
+
+    def repeats(self, other: "CameraSurface") -> bool:
+        """Whether both have just had the very same events, as when one topic is given for both cameras."""
+        return len(self._picked) == len(other._picked) > 20 and np.array_equal(self._picked, other._picked)
 
     def render(self, t_us: int) -> Array:
         """The rectified surface as a Frame holds it."""
         self._adapt()
-        rate_hz, on_share = self.background.rate_hz, self.background.on_share
+        rate_hz, on_share = self._noise_hz, self.background.on_share
         noise_hz = rate_hz * (1 - on_share), rate_hz * on_share
         kernels.render(self._stamps, t_us - self._origin_us, self._decays_us, noise_hz, self._image)
         return kernels.rectify(self._image, self._sources)
@@ -103,8 +108,11 @@ class CameraSurface:
         rates_hz = cv2.GaussianBlur(counts, (3, 3), 0) * np.float32(1e6 / span_us / TILE_PX**2)
         kept = np.exp(np.float32(-span_us / TILE_MEMORY) / self._decays_us)
         self._tile_hz = np.maximum(kept * self._tile_hz + (1 - kept) * rates_hz, rates_hz / 2)
-        longest_us = min(NOISE_IN_TRAIL / self.background.rate_hz * 1e6, LONGEST_WINDOW_US)
+        # The background's rate includes whatever texture has swept the image lately; the rejected events do not.
+        rejected_hz = (self._frame_noise + 1) * 1e6 / span_us / self._stamps.size
+        self._noise_hz = min(self.background.rate_hz, rejected_hz / (1 - self.background.passing_share))
+        longest_us = min(NOISE_IN_TRAIL / self._noise_hz * 1e6, LONGEST_WINDOW_US)
         decays_us = np.float32(TRAIL_EVENTS * 1e6) / (self._tile_hz + np.float32(1e-6))
         self._decays_us = np.minimum(np.maximum(decays_us, np.float32(SHORTEST_DECAY_US)), np.float32(longest_us))
         self.decay_us = float(np.average(self._decays_us, weights=self._tile_hz + 1e-6))
-        counts[:], self._frame_slices = 0, 0
+        counts[:] = self._frame_slices = self._frame_noise = 0

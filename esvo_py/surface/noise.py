@@ -39,17 +39,19 @@ class BackgroundActivity:
     @property
     def windows_us(self) -> tuple[int, ...]:
         """The short and the long window for OFF events, then those for ON events."""
-        return tuple(
-            int(min(-math.log(max(1 - chance / share, 1e-9)) / self.rate_hz * 1e6, LONGEST_WINDOW_US))
+        windows_us = (
+            -math.log(max(1 - chance / share, 1e-9)) / self.rate_hz * 1e6
             for share in (1 - self.on_share, self.on_share)
             for chance in (SHORT_CHANCE, LONG_CHANCE)
         )
+        # The rest of the slice, after the event, counts too.
+        return tuple(int(min(max(us - SLICE_US / 2, us / 2), LONGEST_WINDOW_US)) for us in windows_us)
 
     @property
     def passing_share(self) -> float:
         """The share of pure noise that `denoise` lets through."""
         later = self.rate_hz * SLICE_US * 0.5e-6 * (self.on_share**2 + (1 - self.on_share) ** 2)  # in the same slice
-        short, only_long = min(SHORT_CHANCE + later, 0.5), LONG_CHANCE - SHORT_CHANCE
+        short, only_long = min(max(SHORT_CHANCE, SHORT_CHANCE / 2 + later), 0.5), LONG_CHANCE - SHORT_CHANCE
         silent = 1 - short - only_long
         failing = sum(math.comb(8, n) * only_long**n * silent ** (8 - n) for n in range(LEAST_SUPPORT))
         return 1 - failing - 8 * short * silent**6 * (silent + 7 * only_long)

@@ -86,6 +86,8 @@ class TimeSurfaces:
     def _slice(self, t_us: int) -> Slice:
         self._outside += sum(camera.absorb(t_us, self._most) for camera in self._cameras)
         (left, left_counts), (right, right_counts) = (camera.sample(t_us, self._most) for camera in self._cameras)
+        if self._cameras[RIGHT].repeats(self._cameras[LEFT]):  # there is no second view, so nothing must start
+            right = right[:0]
         good, noise, flicker = counts = left_counts + right_counts
         self._good_noise_flicker += counts
         calm = self._decay_us > 3 * SLICE_US  # in fast motion, a fine texture can pass for flicker

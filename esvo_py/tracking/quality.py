@@ -1,8 +1,8 @@
 """Judges from the pairing of events whether the tracker is locked on the map, coming to rest, or blind."""
 
 import math
+from collections import deque
 
-from esvo_py.data import Slice
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.vision import Evidence
@@ -14,9 +14,12 @@ MEMORIES = 0.6, 0.95  # from slice to slice: a quick judgement, and a patient on
 FAINTEST_STRUCTURE = 0.03  # with less, what falls on the edges is the remains of flicker
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
 
-REST_FLOW = 0.06  # focal lengths a second; a silence after less than this is a stop
-FADED_STRUCTURE = 0.26  # so is one after the edges have sunk this far into the noise; any other is a blackout
-SLACK = 1.5
+# Without an IMU, a silence is a stop only if the camera was seen to slow down before it. Any other is a blackout.
+REST_FLOW = 0.02  # focal lengths a second: about 5 px/s, under which edges hardly fire
+BRAKED = 0.6  # of the greatest flow in the last PACE_SLICES that had a firm lock
+PACE_SLICES = 60
+COLLAPSED = 0.25  # of the steady rate of events on the map
+SLACK = 1.5  # the speed may exceed what the events suggest by this factor
 
 
 class Lock:
@@ -45,26 +48,33 @@ class Lock:
 
 
 class Pace:
-    """Edges fire in proportion to their flow, so a dwindling stream bounds a speed that it no longer measures."""
+    """Edges fire in proportion to their flow, so the rate of events says how the camera's speed changes."""
 
     def __init__(self) -> None:
-        self._events = self._usual_events = self._usual_flow = self._usual_structure = 0.0
+        self._events = self._steady_events = self._firm_events = 0.0  # a slice, beyond chance: now, lately, at a lock
+        self._flows: deque[float] = deque([0.0], PACE_SLICES)
 
-    def add(self, evidence: Evidence, flow: float, piece: Slice) -> None:
-        """Takes one slice with its evidence, and the filter's flow."""
+    def add(self, evidence: Evidence, flow: float, measured: bool) -> None:
+        """Takes one slice's evidence and the filter's flow, which only counts if the slice has `measured` it."""
         self._events += 0.3 * (max(evidence.paired - evidence.by_chance, 0) - self._events)
-        if piece.has_edges:
-            self._usual_events, self._usual_flow = self._events, flow
-            self._usual_structure += 0.3 * (piece.structure - self._usual_structure)
+        self._steady_events += 0.05 * (self._events - self._steady_events)
+        if measured and not self.collapsed:
+            self._firm_events = self._events
+            self._flows.append(flow)
 
     @property
     def slowing(self) -> bool:
         """Whether a silence now would mean that the camera has stopped."""
-        return self._usual_flow < REST_FLOW or self._usual_structure < FADED_STRUCTURE
+        return self._flows[-1] < max(REST_FLOW, BRAKED * max(self._flows))
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether the events have ended abruptly."""
+        return self._events < COLLAPSED * self._steady_events
 
     def bound(self, motion: MotionFilter, flow: float) -> None:
-        """Holds the filter's speed to what the events allow, or a braking camera would seem to go on, or reverse."""
-        most = SLACK * self._usual_flow * (self._events + 1) / (self._usual_events + 1)
+        """Clamps the velocity when the event rate falls, or a braking camera would seem to go on, or to reverse."""
+        most = SLACK * self._flows[-1] * (self._events + 1) / (self._firm_events + 1)
         if flow > most:
             motion.x[f.TWIST] *= most / flow
             motion.x[f.ACCELERATIONS] = 0

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from copy import copy
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from esvo_py.tracking.vision import ENOUGH_PROVEN, Vision
 
 UP = np.array([0.0, 0, 1])
 KEPT_SLICES = 30  # for going back over: to try a map, or to coast from the last good pose
+BURST_SLICES = 4  # coarse time stamps leave slices empty; one this soon after edges says nothing
 WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
 PATIENCE_US = 75_000  # without a lock, before tracking ends; a third as long at a stop or amid unknown edges
 INERTIAL_PATIENCE_US = 150_000  # the same with an IMU, which drifts a few millimetres in this time
@@ -157,9 +159,11 @@ class Tracker:
     def _track(self, piece: Slice, reading: Reading | None) -> Trigger | None:
         assert self._vision
         evidence, self._quality = self._vision.follow(self._filter, piece)
-        self._lock.add(evidence, piece.structure)
         self._inertial.update(self._filter, reading)
-        self._pace.add(evidence, flow := self._vision.flow(self._filter), piece)
+        if piece.is_empty and any(earlier.has_edges for earlier, _ in islice(reversed(self._history), BURST_SLICES)):
+            return None
+        self._lock.add(evidence, piece.structure)
+        self._pace.add(evidence, flow := self._vision.flow(self._filter), self._lock.firm and piece.has_edges)
         if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)
         margin = self._filter.speed_sigma * self._stillness.still
@@ -169,7 +173,9 @@ class Tracker:
             self._filter.rest(piece.t_us)
             self._lock, self._stopping_slices = Lock(), 0
             return Trigger.STOPPED
-        if self._lock.firm or (self._lock.faint and (self._reckoning or self._pace.slowing)):
+        if self._lock.firm or (
+            self._lock.faint and (self._pace.slowing or (self._reckoning and not self._pace.collapsed))
+        ):
             self._last_good = copy(self._filter)
             return None
         hasty = piece.has_edges or self._pace.slowing

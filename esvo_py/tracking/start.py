@@ -60,7 +60,9 @@ def try_map(
         vision.trust_in_new = 0
     for piece, reading in history:
         if offer.t_us < piece.t_us < offer.t_us + 30 * SLICE_US:
-            lock.add(vision.follow(motion, piece)[0], piece.structure)
+            evidence, _ = vision.follow(motion, piece)
+            if not piece.is_empty:
+                lock.add(evidence, piece.structure)
             inertial.update(motion, reading)
     confirmed = guide is not None or imu_moves or _fills_the_view(offer, motion, rectified)
     return Trial(motion, vision, lock) if lock.firm and confirmed else None

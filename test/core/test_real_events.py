@@ -21,7 +21,7 @@ def map_from(frame, rows, rectified, camera):
     found = initialisation.fresh_edges(frame.left, 3.0, 2000)
     rays, earlier = (found[:, :2] - rectified.K[:2, 2]) / rectified.K[0, 0], rows[rows[:, 0] < frame.t_us / 1e6]
     rho = 1 / earlier[cKDTree(camera.undistort(earlier[:, 1:3])).query(rays)[1], 3]
-    born = landmarks.new_points(rays, found[:, 2:], rho, (0.02 * rho) ** 2, np.eye(4), rectified.K[0, 0])
+    born = landmarks.new_landmarks(rays, found[:, 2:4], rho, (0.02 * rho) ** 2, np.eye(4), rectified.K[0, 0])
     edges = landmarks.view(born, np.eye(4), rectified.pinhole)[1]
     return EdgeMap(
         frame.t_us, edges, np.eye(4), np.eye(4), np.zeros(e.MISALIGNMENT_TERMS), frame.decay_s, 0, provisional=True
