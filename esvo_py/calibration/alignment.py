@@ -34,16 +34,6 @@ def survey(frame: Frame) -> tuple[float, bool] | None:
         best, shift = len(ROW_SHIFTS) // 2, 0
     disparity, score, margin = trials[best].T
     clear = (score > initialisation.LEAST_SCORE) & (margin > initialisation.LEAST_MARGIN)
-    import os
-
-    if os.environ.get("DBG"):
-        print(
-            len(pixels),
-            "clear %.2f" % clear.mean(),
-            ">.7 %.2f" % np.mean(score > 0.7),
-            "peak %.1f" % (peak / (np.median(evidence) + 1e-9)),
-            np.percentile(disparity[clear], (10, 50, 90)).round(1) if clear.any() else 0,
-        )
     return (float(shift), bool(np.mean(disparity[clear] < -1) > 0.6)) if clear.sum() >= FEWEST_MATCHES else None
 
 

@@ -133,6 +133,10 @@ class ResultsWriter:
         if points is not None:
             self._arrays["corrected_points"] = points
 
+    def revise(self, t_us: Array, T_revised_live: Array) -> None:
+        """Moves the poses by bundle adjustment's hindsight, before `correct` bends them."""
+        self._arrays["revisions"] = rows_of(t_us / 1e6, T_revised_live)
+
     def level(self, R_level: Array) -> None:
         """Turns the poses and the cloud by this rotation at the end, so that z points up, unless they are corrected."""
         self._arrays["R_level"] = R_level
@@ -182,13 +186,17 @@ def _join(folder: Path, shares: list[tuple[dict[str, Any], dict[str, Array]]]) -
     summary["state_seconds"] = {state: slices * SLICE_US / 1e6 for state, slices in Counter(states.tolist()).items()}
     summary["duration_s"] = summary["duration_s"] or len(t) * SLICE_US / 1e6
 
-    corrections = within_gaps(arrays.get("corrections", np.empty((0, 8))), t[np.isin(states, BLIND)])
+    corrections, revisions = (
+        within_gaps(arrays.get(name, np.empty((0, 8))), t[np.isin(states, BLIND)])
+        for name in ("corrections", "revisions")
+    )
     R_level = np.eye(3) if len(corrections) else arrays.get("R_level", np.eye(3))
     clouds = [more["points"] for _, more in shares if "points" in more] or [np.empty((0, 3))]
     points = arrays["corrected_points"] if "corrected_points" in arrays else np.concatenate(clouds)
 
     def correction(times: Array) -> Array:
-        return poses_at(corrections, times) if len(corrections) else transform(R_level)
+        corrected = poses_at(corrections, times) if len(corrections) else transform(R_level)
+        return corrected @ poses_at(revisions, times) if len(revisions) else corrected
 
     with ExitStack() as steps:  # which run from the last to the first, whichever fails
         steps.callback(write_report, folder)

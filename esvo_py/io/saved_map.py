@@ -42,8 +42,10 @@ CONSTRAINT = np.dtype(
 
 def write_slam_results(results: ResultsWriter, slam: Slam, R_level: Array) -> None:
     """Hands a finished stage's correction, cloud and figures to the results, and saves its map beside them."""
+    if hindsight := slam.revise():
+        results.revise(hindsight.t_us, hindsight.T_revised_live)
     T_level_map = transform(slam.levelling(R_level))
-    if slam.corrects:
+    if slam.corrects or hindsight:
         t_us, T_map_world = slam.corrections()
         results.correct(t_us, T_level_map @ T_map_world, apply(T_level_map, slam.points()))
     lines = apply(T_level_map, slam.loop_lines())

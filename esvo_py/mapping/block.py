@@ -1,4 +1,4 @@
-"""The block mapper: landmarks are new by block matching, and refined for as long as events confirm them."""
+"""The block mapper: landmarks are initialised by block matching, and refined for as long as events confirm them."""
 
 import math
 
@@ -33,7 +33,7 @@ TRUSTED_SIGMA = 0.015  # of the depth
 
 
 class BlockMapper:
-    """Holds the landmarks. Between keyframes it sums how each landmark's events residual it; a keyframe acts on the sums."""
+    """Holds the landmarks. Between keyframes it sums the residuals of each one's events; a keyframe acts on them."""
 
     def __init__(self, rig: Rig, settings: Settings, cloud: Cloud, poses_fixed: bool) -> None:
         self._rectified, self._pinhole, self._cloud = rig.rectified, rig.rectified.pinhole, cloud
@@ -218,7 +218,7 @@ class BlockMapper:
         self._landmarks["weight"][self._slots] = self.edges["weight"] = weight
 
     def _remove(self, slots: Array) -> None:
-        """Trusted landmarks go to the global cloud, unless they failed young: the old ones that fail are mostly hidden."""
+        """Trusted landmarks join the global cloud, unless they failed young; old ones mostly fail by occlusion."""
         health, confirmed, trusted = (self._landmarks[name][slots] for name in ("health", "confirmed", "trusted"))
         retired = landmarks.positions(self._landmarks, slots[(trusted > 0) & ((health > 0) | (confirmed > 5))])
         self._cloud.add(retired)

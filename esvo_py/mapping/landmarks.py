@@ -1,6 +1,6 @@
 """The map's landmarks: short pieces of edge in the world, each anchored where it was first seen.
 
-A landmark lies at `origin + (ray + shift * across) / rho`. Its place along the edge cannot be observed, so it stays fixed.
+A landmark lies at `origin + (ray + shift * across) / rho`. Its place along the edge is unobservable, and stays fixed.
 The edge runs on in the direction `along + turn * across`, while rho changes by `slope`.
 """
 

@@ -1,7 +1,7 @@
 """Keeps one moving thing from taking over the pose.
 
-Such a thing is usually near and fills a compact part of the image. Near landmarks have the most leverage on translation,
-and a rich texture has the most landmarks, so left alone it would outvote the background.
+Such a thing is usually near and fills a compact part of the image. Near landmarks have the most leverage on
+translation, and a rich texture has the most landmarks, so left alone it would outvote the background.
 """
 
 import numpy as np

@@ -73,6 +73,15 @@ class PlaceMap:
             replace(c, T_a_b=self.between(c.a, c.b)) if c.kind == Kind.GUESS else c for c in self.constraints
         ]
 
+    def revise_odometry(self, steps: dict[int, Array]) -> None:
+        """Lets the constraints between successive places follow better poses, given as steps in the places' frames."""
+        self.constraints = [
+            replace(c, T_a_b=inverse(steps[c.a]) @ c.T_a_b @ steps[c.b])
+            if c.kind != Kind.LOOP and c.b == c.a + 1 and c.a in steps and c.b in steps
+            else c
+            for c in self.constraints
+        ]
+
     def optimise(self, free: Collection[int], new: Collection[Constraint] = ()) -> None:
         """Moves the `free` places to fit the constraints best. The `new` loops are tried even if they do not fit."""
         constraints = [c for c in self.constraints if c.a in free or c.b in free]

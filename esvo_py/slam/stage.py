@@ -15,6 +15,7 @@ from esvo_py.slam.place_map import MOST_PLACES, PlaceMap
 from esvo_py.slam.places import SPAN, PlaceBuilder, travel
 from esvo_py.slam.pose_graph import Constraint, Kind, covariance, vertical
 from esvo_py.slam.recognition import Query
+from esvo_py.slam.smoother import Hindsight, Smoother
 
 QUERY_PLACES = 3  # are recognised together: about the depth of the scene in travel
 RECENT_PLACES = 6  # may share landmarks with the present, so a match with one of them is no loop
@@ -33,6 +34,7 @@ class Visit:
     place: int
     T_place_camera: Array  # upright, as a place's frame is
     T_world_camera: Array
+    keyframe_us: int  # the time of the keyframe that gave that pose
     loop_to: int | None = None  # the place that was recognised from here
 
 
@@ -52,6 +54,7 @@ class Slam:
         self._previous: PlaceBuilder | None = None
         self._detector = LoopDetector(self.map)
         self._visits: list[Visit] = []
+        self._smoother = Smoother()
         self._recent: dict[int, Visit] = {}  # the newest places of this piece of path, oldest first
         self._new_loops: list[Constraint] = []  # those of the recent places
         self._way_m = 0.0
@@ -65,6 +68,7 @@ class Slam:
 
     def step(self, keyframe: Keyframe) -> None:
         """Takes the mapper's next keyframe."""
+        self._smoother.add(keyframe)
         if self._builder and self._builder.holds(keyframe, hurry=not self.localised and self._detector.eager):
             self._builder.add(keyframe)
         else:
@@ -78,6 +82,25 @@ class Slam:
         self._finish_place()
         if self._unsolved:
             self._solve(whole=True)
+
+    def revise(self) -> Hindsight | None:
+        """Once, after the last `finish`: takes on the mapper's hindsight. `corrections` then start from its world."""
+        hindsight = self._smoother.hindsight()
+        if hindsight is None:
+            return None
+        steps: dict[int, Array] = {}  # of each place of this run, in its own frame
+        for visit in self._visits:
+            T_before = visit.T_world_camera
+            visit.T_world_camera = hindsight.keyframes[visit.keyframe_us] @ T_before
+            if visit.place >= self._first:
+                steps.setdefault(visit.place, inverse(T_before) @ visit.T_world_camera)
+        self.map.revise_odometry(steps)
+        if self.loops:
+            self._solve(whole=True)
+        else:
+            for number, step in steps.items():
+                self.map.places[number].T_map_place = rigid(self.map.places[number].T_map_place @ step)
+        return hindsight
 
     def hint(self, T_map_world: Array) -> None:
         """Says roughly where the world is. A saved map is searched there first; without one, the hint is believed."""
@@ -198,7 +221,7 @@ class Slam:
             information = np.linalg.inv(covariance(sigmas, place.depth_m) * spans**BLIND_POWER)
             self.map.constraints.append(Constraint(number - 1, number, T_previous_place, information, kind))
             self._way_m += float(np.linalg.norm(T_previous_place[:3, 3]))
-        self._visits.append(Visit(builder.first.t_us, number, np.eye(4), builder.T_world_place))
+        self._visits.append(Visit(builder.first.t_us, number, np.eye(4), builder.T_world_place, builder.first.t_us))
         self._recent[number] = self._visits[-1]
         self._way_at_m[number], self._previous, self._next = self._way_m, builder, number + 1
         return number

@@ -12,6 +12,7 @@ OVER_CHANCE, SIGMAS = 1.3, 3.0
 WAKING_OVER_CHANCE, WAKING_SLICES, WAKING_EVENTS = 2.2, 6, 80
 MEMORIES = 0.6, 0.95  # from slice to slice: a quick judgement, and a patient one for faint motion
 FAINTEST_STRUCTURE = 0.03  # with less, what falls on the edges is the remains of flicker
+FADED_STRUCTURE = 0.26  # with less, the events are mostly noise, and so cannot be a passer-by's
 MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickle
 
 # Without an IMU, a silence is a stop only if the camera was seen to slow down before it. Any other is a blackout.

@@ -37,7 +37,7 @@ class Evidence(NamedTuple):
 
     @property
     def credibility(self) -> float:
-        """Near 0 if chance explains the pairs, and 1 from twice as many on. A handful of events is given the benefit."""
+        """Near 0 if chance explains the pairs, and 1 from twice as many on. A handful of events is believed."""
         return min(max((self.paired + 10) / (self.by_chance + 5) - 1, 0.1), 1) ** 2
 
 
