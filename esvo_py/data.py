@@ -197,7 +197,7 @@ class MapView:
     T_world_rect: Array
     poses: Poses  # of the frame's slices that were tracked; empty at rest
     edges: Array  # EDGE: the landmarks whose depth is certain
-    row_shift_px: float  # how far below the left image's rows the right image's lie
+    right_shift_px: Array  # (u, v): how far the right image lies from where the calibration puts it
 
 
 @dataclass(frozen=True)

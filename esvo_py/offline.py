@@ -57,6 +57,7 @@ def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording)
         dropped=pipeline.surfaces.dropped,
         imu_in_use=pipeline.tracker.imu_in_use,
         misalignment_px=pipeline.mapper.misalignment_px,
+        calibration={"estimated": to_kalibr(pipeline.mapper.estimated_rig)},
     )
     write_slam_results(results, pipeline.slam, pipeline.tracker.R_level)
 

@@ -1,24 +1,73 @@
-"""Checks on the first frames that the two cameras stand as the calibration says."""
+"""Checks that the two cameras stand as the calibration says, and applies what bundle adjustment has found."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from esvo_py.data import Frame
+from esvo_py.data import Array, Finding, Frame
 from esvo_py.mapping import initialisation, matching
+from esvo_py.numerics import edges as e
+from esvo_py.numerics.geometry import rotation, transform
+from esvo_py.rig import Rig
 
-ROW_SHIFTS = np.arange(-12, 13)
-MISALIGNED_PX = 0.5
-PROBES, FEWEST_MATCHES = 120, 15
+ROW_SHIFTS = np.arange(-12, 13)  # px; about three degrees on a small sensor
+MISALIGNED_PX = 0.5, 0.5  # of columns and of rows: twice what a sound calibration shows
+PROBES, FEWEST_MATCHES = 120, 15  # patches of a frame; fewer matches than this give no verdict
+SHIFT_EVIDENCE = 2.0  # in scores above the least: about eight patches must match better than on their own rows
+STRONG_SCORE = 0.7  # sound rigs reach it with over 0.4 of the patches, and unrelated views with under 0.1
+LEAST_STRONG_SHARE = 0.15  # which must be exceeded by two standard deviations
+BEHIND_SHARE = 0.6  # of the matches, with a negative disparity: the pair is swapped
+MEMORY = 0.7  # from frame to frame, so that a fault which is mended is forgotten
+NAMED_AFTER = 4  # frames in a row with the same fault; a repeating texture can mislead one or two
+
+FAULTS = {
+    "swapped": "things appear behind the cameras: left and right are swapped, so exchange the two event streams or "
+    "their topics; or the calibration's baseline has the wrong sign (the right camera's Tx must be negative); or a "
+    "camera has turned sideways by degrees since it was calibrated",
+    "unmatched": "the two views do not match, so there is no pose: an image may be mirrored or upside down, the "
+    "calibration may be another rig's, a lens may be covered or out of focus, or the cameras' clocks may be far apart",
+}
 
 
-def survey(frame: Frame) -> tuple[float, bool] | None:
-    """How many pixels too low the right image lies, and whether disparities are negative, as in a swapped pair.
+class Survey:
+    """Matches patches of the first frames over all disparities and nearby rows, until they show a sound pair."""
 
-    None if the frame shows too little to tell.
-    """
-    spacing_px = frame.left.shape[1] / 40
-    pixels = initialisation.fresh_edges(frame.left, spacing_px, PROBES)[:, :2].astype(np.int32)
+    def __init__(self) -> None:
+        self.passed = False
+        self.row_shift_px = 0.0  # how far too low the right image lies, if that is over a pixel
+        self._probes = self._strong = 0.0
+        self._fault, self._streak = "", 0
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Why it has not passed, once that is sure."""
+        return [Finding(self._fault, FAULTS[self._fault])] if self._streak >= NAMED_AFTER and not self.passed else []
+
+    def add(self, frame: Frame) -> None:
+        """Takes a frame in which edges move."""
+        pixels = initialisation.fresh_edges(frame.left, frame.left.shape[1] / 40, PROBES)[:, :2].astype(np.int32)
+        if len(pixels) < FEWEST_MATCHES:
+            return
+        shift_px, (disparity, score, margin) = _best_rows(frame, pixels)
+        clear = (score > initialisation.LEAST_SCORE) & (margin > initialisation.LEAST_MARGIN)
+        self._probes = MEMORY * self._probes + len(pixels)
+        self._strong = MEMORY * self._strong + np.count_nonzero(score > STRONG_SCORE)
+        expected = LEAST_STRONG_SHARE * self._probes
+        if self._strong < expected and len(pixels) > PROBES / 2:
+            self._blame("unmatched")
+        elif self._strong > expected + 2 * math.sqrt(expected) and clear.sum() >= FEWEST_MATCHES:
+            if np.mean(disparity[clear] < -1) > BEHIND_SHARE:
+                self._blame("swapped")
+            else:
+                self.passed, self.row_shift_px = True, shift_px if abs(shift_px) > 1 else 0.0
+
+    def _blame(self, fault: str) -> None:
+        self._fault, self._streak = fault, self._streak * (fault == self._fault) + 1
+
+
+def _best_rows(frame: Frame, pixels: Array) -> tuple[float, Array]:
+    """The row shift at which the patches match best, and there their disparities, scores and margins (3, n)."""
     widest = matching.widest_disparity(frame.left.shape[1])
     trials = np.array(
         [
@@ -27,20 +76,37 @@ def survey(frame: Frame) -> tuple[float, bool] | None:
         ]
     )
     evidence = np.maximum(trials[..., matching.SCORE] - initialisation.LEAST_SCORE, 0).sum(1)
-    best = int(evidence[1:-1].argmax()) + 1
+    best, unshifted = int(evidence[1:-1].argmax()) + 1, len(ROW_SHIFTS) // 2
     before, peak, after = evidence[best - 1 : best + 2]
-    shift = ROW_SHIFTS[best] + np.clip((after - before) / (2 * (2 * peak - before - after) + 1e-9), -0.5, 0.5)
-    if peak < 1.5 * np.median(evidence):  # upright edges match on any row, so the calibration is believed
-        best, shift = len(ROW_SHIFTS) // 2, 0
-    disparity, score, margin = trials[best].T
-    clear = (score > initialisation.LEAST_SCORE) & (margin > initialisation.LEAST_MARGIN)
-    return (float(shift), bool(np.mean(disparity[clear] < -1) > 0.6)) if clear.sum() >= FEWEST_MATCHES else None
+    if peak < max(1.5 * np.median(evidence), evidence[unshifted] + SHIFT_EVIDENCE):  # upright edges match on any row
+        return 0.0, trials[unshifted].T
+    vertex = np.clip((after - before) / (2 * (2 * peak - before - after) + 1e-9), -0.5, 0.5)
+    return float(ROW_SHIFTS[best] + vertex), trials[best].T
 
 
-def realigned(frame: Frame, shift_px: float) -> Frame:
-    """The frame with its right side raised, for methods that do not model the misalignment themselves."""
-    if abs(shift_px) <= MISALIGNED_PX:
+def misalignment_findings(shift_px: Array, focal_px: float) -> list[Finding]:
+    """Names a right image whose centre lies (u, v) away from where the calibration puts it."""
+    parts = [
+        f"{math.degrees(abs(px) / focal_px):.2f} degrees ({px:+.1f} px) of {axis}"
+        for px, axis, least in zip(shift_px, ("yaw", "pitch"), MISALIGNED_PX)
+        if abs(px) > least
+    ]
+    what = f"the right camera is misaligned by {' and '.join(parts)}"
+    return [Finding("misaligned", f"{what}; this is corrected, but calibrate again")] if parts else []
+
+
+def realigned(frame: Frame, shift_px: Array) -> Frame:
+    """The frame with its right side moved back by (u, v), for methods that do not model the misalignment."""
+    shift_px = np.where(np.abs(shift_px) > MISALIGNED_PX, shift_px, 0)
+    if not shift_px.any():
         return frame
-    lift = np.array([0, shift_px, 0, 0], np.float32)
-    slices = tuple(replace(piece, right=piece.right - lift) for piece in frame.slices)
-    return replace(frame, right=np.roll(frame.right, -round(shift_px), axis=0), slices=slices)
+    back = np.array([*shift_px, 0, 0], np.float32)
+    slices = tuple(replace(piece, right=piece.right - back) for piece in frame.slices)
+    return replace(frame, right=np.roll(frame.right, np.rint(-shift_px).astype(int), axis=(1, 0)), slices=slices)
+
+
+def turned_rig(rig: Rig, misalignment: Array) -> Rig:
+    """The rig with its right camera turned as these terms say. An error of the principal point counts as a turn."""
+    (u, v), R_rect = e.centre_shift(misalignment), rig.rectified.R_rect[1]
+    turn = rotation(np.array([-v, u, misalignment[e.ROLL]]) / rig.rectified.K[0, 0])
+    return replace(rig, T_right_left=transform(R_rect.T @ turn @ R_rect) @ rig.T_right_left)

@@ -8,7 +8,7 @@ from esvo_py.data import Array, Finding
 
 STEPS, FEWEST_STEPS = 48, 24  # between keyframes: the last seven seconds or so, and at least half of that
 STRIDE = 4  # velocities this many steps apart are compared, so that the poses' jitter does not matter
-LEAST_CORRELATION = 0.9
+LEAST_CORRELATION = 0.9  # of the two accelerations; with less, the motion is too steady to tell
 LEAST_FACTOR, SIGMAS = 1.2, 5.0  # a smaller error could be one of disparity, which bundle adjustment removes
 
 

@@ -9,13 +9,13 @@ from esvo_py.data import Array, Finding
 from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.rig import Rig
 
-TURNS, FEWEST_TURNS, FIT_EVERY = 40, 8, 3  # between keyframes
+TURNS, FEWEST_TURNS, FIT_EVERY = 40, 8, 3  # between keyframes: about 6 s, 1 s and half a second
 LONGEST_TURN_US = 500_000  # a longer one may hold a loss of tracking
-DELAYS_US = np.arange(-250_000, 250_001, 5000)
+DELAYS_US = np.arange(-250_000, 250_001, 5000)  # those tried; bundle adjustment refines within a step
 MOST_UNEXPLAINED = 0.3  # of the variation in the rate of turn, for a fit to count
 WORSE = 2.0  # times the best fit's residual, for the given mounting or delay to be wrong
 LARGEST_SIGMA_RAD = 0.15  # of a mounting that bundle adjustment can take over
-LARGEST_BIAS = 0.25  # rad/s
+LARGEST_BIAS = 0.25  # rad/s; a fit that needs more has the wrong axes
 LEAST_VARIATION = 0.02  # rad/s; with less, the cameras' own errors could pass for a faulty IMU
 
 
@@ -87,7 +87,8 @@ class ImuCheck:
             self.findings = [Finding("imu_disagrees", f"{what}: {cause}")]
         elif delay_us:
             what = f"the IMU's clock is {abs(delay_us) / 1e3:.0f} ms {'ahead of' if delay_us > 0 else 'behind'}"
-            self.findings = [Finding("imu_delay", f"{what} the cameras'; this is corrected")]
+            advice = f"add {delay_us / 1e6:.3f} to timeshift_cam_imu, so that its samples are used from the start"
+            self.findings = [Finding("imu_delay", f"{what} the cameras' and was corrected where it could be; {advice}")]
 
     def _blame(self, seen: float, felt: float) -> None:
         """Takes how much the rate of turn varied by the cameras and by the gyroscope, when nothing fitted."""

@@ -39,7 +39,7 @@ class Movers:
         """Matches what fires in a view, and finds what of it moves. `earlier` is the view of about 100 ms before."""
         if view is self._view:
             return
-        self._cells = self._stereo.match(realigned(view.frame, view.row_shift_px), view.T_world_rect)
+        self._cells = self._stereo.match(realigned(view.frame, view.right_shift_px), view.T_world_rect)
         disparity, variance = self._cells["disparity"].copy(), self._cells["variance"].copy()
         events, self._fired = fresh_events(view.frame, self._rectified.size)
         matched = disparity[tuple(self._fired[:, ::-1].T // self._stereo.cell_px)]

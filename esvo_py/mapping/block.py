@@ -19,17 +19,18 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
 SLICE_S = SLICE_US * 1e-6
-GATE_PX = 1.5
-FLOW_SIGMA = 0.1  # of the typical flow
+GATE_PX = 1.5  # the furthest that an event may lie from its edge: nearly three standard deviations
+FLOW_SIGMA = 0.1  # of the typical flow; an edge that moves less across itself may make either polarity
 STRAIGHT_PX = 5.0  # an edge is taken to move this far at constant speed, so slow slices are paired together
 
 # A keyframe is due when the image has moved this far, in focal lengths, but not sooner or later than this.
-KEYFRAME_TRAVEL, KEYFRAME_US, FAST_TRAVEL = 0.035, (150_000, 400_000), 0.15
-YOUNG_KEYFRAMES = 6  # a window with fewer hurries, to mend the first guesses
-LEAST_SPACING_PX = 3.0
-NEW_SHARE = 0.15  # of the budget, tried at a time
-FULL_SEARCH_EVERY = 3  # other searches stop a little beyond the nearest landmarks
-TRUSTED_SIGMA = 0.015  # of the depth
+KEYFRAME_TRAVEL, KEYFRAME_US = 0.035, (150_000, 400_000)
+FAST_TRAVEL = 0.15  # after this it is due at once, or landmarks would leave the view before they are refined
+YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend the first stereo matches
+LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
+NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
+FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
+TRUSTED_SIGMA = 0.015  # of the depth: a landmark that is known worse stays out of depth images and the cloud
 
 
 class BlockMapper:
@@ -161,8 +162,8 @@ class BlockMapper:
             landmarks.refine_directions(
                 self._landmarks, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole
             )
-        self.window.refine_landmarks(slots[self._landmarks["confirmed"][slots] < 3])
-        T_refined = self.window.adjust(typical_rho, True)
+        self.window.refine_landmarks(slots[self._landmarks["confirmed"][slots] < landmarks.PROVEN])
+        T_refined = self.window.adjust(typical_rho)
         residuals_px = self.window.refine_landmarks(slots)
 
         hidden, self._hidden = self._hidden[slots], np.zeros_like(self._hidden)
@@ -190,14 +191,9 @@ class BlockMapper:
         in_view = self._slots[seen["rho"] >= 0]
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
-        fresh = (
-            initialisation.RECENT
-            if max(piece.structure for piece in frame.slices[-2:]) > initialisation.CLEAN
-            else initialisation.FRESH
-        )
-        found = initialisation.find_edges(
-            frame.left, seen, self._spacing_px, min(int(NEW_SHARE * self._budget), room), fresh
-        )
+        clean = max(piece.structure for piece in frame.slices[-2:]) > initialisation.CLEAN
+        fresh, most = initialisation.RECENT if clean else initialisation.FRESH, int(NEW_SHARE * self._budget)
+        found = initialisation.find_edges(frame.left, seen, self._spacing_px, min(most, room), fresh)
 
         self._searches += 1
         narrow = len(in_view) > 100 and self._searches % FULL_SEARCH_EVERY

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.mapping.landmarks import USUAL_LAG_PX, tangent_in, to_camera
+from esvo_py.mapping.landmarks import PROVEN, USUAL_LAG_PX, tangent_in, to_camera
 from esvo_py.mapping.states import VISUAL
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.jit import inline, kernel
@@ -85,7 +85,7 @@ def factorise(landmark: Any, rows: Array, focal: float, damping: float, without:
     `L` (3, 4) receives the Cholesky factor of the normal equations, and L⁻¹ times their right side.
     """
     # The first stereo match is a prior on rho while the landmark is young; later it only damps the step.
-    residual = (landmark.matched_rho - landmark.rho) * (landmark.confirmed < 3)
+    residual = (landmark.matched_rho - landmark.rho) * (landmark.confirmed < PROVEN)
     prior = damping / (1 / landmark.matched_weight + residual * residual / DEGREES_OF_FREEDOM)
     h00, h10, h11, h20, h21, h22 = damping * SHIFT_DAMPING * focal * focal, 0.0, prior, 0.0, 0.0, LAG_WEIGHT
     b0, b1, b2 = 0.0, prior * residual, LAG_WEIGHT * (USUAL_LAG_PX - landmark.lag)

@@ -3,10 +3,11 @@
 import numpy as np
 
 from esvo_py.data import Array
+from esvo_py.mapping.landmarks import PROVEN
 
-FITS_PX = 0.5
-EXPECTED_EVENTS = 4  # a landmark that should have had this many, and does not fit, is in doubt
-BEST_HEALTH, PENALTY = 8, 2
+FITS_PX = 0.5  # the largest residual of an observation that confirms its landmark
+EXPECTED_EVENTS = 4  # a landmark that should have had this many, and does not fit, is contradicted
+BEST_HEALTH, PENALTY = 8, 2  # so the oldest landmark goes after four contradictions in a row, and a new one after one
 
 
 def update_health(
@@ -21,9 +22,10 @@ def update_health(
     per_px = [np.median(n[n > 0] / (px[n > 0] + 0.1)) if n.any() else 0 for n, px in zip(counts, travel_px)]
     fits = residuals_px < FITS_PX
     confirmed = fits[0] & (fits[1] | ~visible[1])
-    doubted = (visible & ~fits & (travel_px * np.array(per_px)[:, None] > EXPECTED_EVENTS)).any(0)
+    contradicted = (visible & ~fits & (travel_px * np.array(per_px)[:, None] > EXPECTED_EVENTS)).any(0)
     # Behind something that moves, a proven landmark waits. A young one is probably on that thing.
-    proven = landmarks["confirmed"][slots] >= 3
-    confirmed, doubted = confirmed & (proven | ~hidden), np.where(hidden, ~proven, doubted)
+    proven = landmarks["confirmed"][slots] >= PROVEN
+    confirmed, contradicted = confirmed & (proven | ~hidden), np.where(hidden, ~proven, contradicted)
     landmarks["confirmed"][slots] += confirmed
-    landmarks["health"][slots] = np.minimum(landmarks["health"][slots] + confirmed - PENALTY * doubted, BEST_HEALTH)
+    health = landmarks["health"][slots] + confirmed - PENALTY * contradicted
+    landmarks["health"][slots] = np.minimum(health, BEST_HEALTH)

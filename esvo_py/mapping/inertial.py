@@ -1,5 +1,6 @@
 """The IMU's part in the bundle adjustment: its states, its factors, and the verdict on whether it is right."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from esvo_py.data import Array, Finding, ImuEstimate
 from esvo_py.mapping import states as s
 from esvo_py.mapping.preintegration import POSITION, ROTATION, VELOCITY, Preintegrated, preintegrate
 from esvo_py.mapping.prior import Prior
-from esvo_py.numerics.geometry import rotation, rotation_vector, skew
+from esvo_py.numerics.geometry import rotation, rotation_vector, skew, transform
 from esvo_py.numerics.imu import G, ImuStream
 from esvo_py.rig import Rig
 
@@ -28,6 +29,12 @@ POSE_JITTER_PX = 0.1  # a keyframe's pose is its events' mean, which is this far
 GATE = 40.0  # on a factor's normalised innovation squared, which has six degrees of freedom
 STRIKES = 3  # a factor beyond the gate is one, and each within it takes a third of one away
 PROVEN_FACTORS = 20  # in a row, before gravity is believed for good
+
+SET_ASIDE = Finding(
+    "imu_disagrees",
+    "the IMU and the cameras disagree, and the IMU is set aside until they agree again: its mounting (T_cam_imu) or "
+    "its clock may be wrong, or the cameras may be following something that moves",
+)
 
 
 class Waypoint(NamedTuple):
@@ -83,6 +90,13 @@ class InertialStates:
             shared = np.linalg.inv(np.linalg.inv(covariance[np.ix_(wanted, wanted)])[:12, :12])
         return ImuEstimate(self._trusted, self._R_rect_imu, float(self._x[s.IMU_DELAY[0]]), states, shared, self.up)
 
+    def calibrated(self, rig: Rig) -> Rig:
+        """The rig with the IMU's mounting and delay as they are estimated, unless the IMU is set aside."""
+        if not self._trusted:
+            return rig
+        T_left_imu = rig.rectified.T_left_rect @ transform(self._R_rect_imu, self._lever)
+        return replace(rig, T_left_imu=T_left_imu, imu_shift_s=rig.imu_shift_s + float(self._x[s.IMU_DELAY[0]]))
+
     @property
     def up(self) -> Array | None:
         """The unit vector against gravity in the world, if it is known."""
@@ -92,7 +106,8 @@ class InertialStates:
     @property
     def findings(self) -> list[Finding]:
         """What has been wrong with the IMU's calibration."""
-        return self._check.findings + self._baseline.findings
+        found = self._check.findings + self._baseline.findings
+        return [SET_ASIDE] if self._strikes >= STRIKES and not (found or self._trusted) else found
 
     def factor(self, before: Waypoint, after: Waypoint, depth_m: float) -> Array | None:
         """Nine rows of unit variance that tie two keyframes together, or None if the IMU has nothing to say."""
@@ -156,12 +171,12 @@ class InertialStates:
             row[s.GRAVITY], row[-1] = self._x[s.GRAVITY] / strength, G - strength
         return row / GRAVITY_NORM_SIGMA
 
-    def judge(self, nis: float, cameras_trusted: bool) -> bool:
+    def judge(self, nis: float) -> bool:
         """Whether to use the last factor, given its normalised innovation squared."""
-        self._chained = nis < GATE or not cameras_trusted
-        if nis < GATE:
+        self._chained = nis < GATE
+        if self._chained:
             self._strikes, self._agreed = max(self._strikes - 1 / 3, 0), self._agreed + 1
-        elif cameras_trusted:
+        else:
             self._strikes += 1
         if self._strikes >= STRIKES:
             self._trusted = self._started = False

@@ -13,15 +13,15 @@ from esvo_py.rig import Rectified
 
 FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
 CLEAN = 0.55  # with less structure in the events, recent pixels are too often noise
-PROFILE_PX = 4
-FRONT_PX = 0.7
-CELL_PX = 4
-TENSOR_HALF_PX = 3
-LEAST_COHERENCE = 0.3
-PATCH_HALF_PX = 5
-LEAST_SCORE, LEAST_MARGIN = 0.55, 0.08
-DISPARITY_SIGMA_PX = 0.5
-LEAST_DISPARITY_PX = 0.05
+PROFILE_PX = 4  # a trail whose front is wider than this has no sharp edge
+FRONT_PX = 0.7  # how far the surface's half maximum lies ahead of the newest events: half a pixel and the interpolation
+CELL_PX = 4  # each square of this side offers one candidate; landmarks are no closer than about this anyway
+TENSOR_HALF_PX = 3  # the structure tensor spans a little more than an edge's length
+LEAST_COHERENCE = 0.3  # below it a spot is a corner or noise, and has no normal
+PATCH_HALF_PX = 5  # a smaller patch holds one edge alone, which matches any other
+LEAST_SCORE, LEAST_MARGIN = 0.55, 0.08  # ZNCC of a match, and its lead over the next peak; chance stays below both
+DISPARITY_SIGMA_PX = 0.5  # of a block match on an upright edge
+LEAST_DISPARITY_PX = 0.05  # keeps a match on the horizon in front of the camera
 
 
 @inline
@@ -66,7 +66,10 @@ def half_width(surface: Array, u: int, v: int, nx: float, ny: float) -> float:
 
 @kernel
 def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh: int) -> Array:
-    """Rows u, v, nx, ny of the freshest pixels on straight edges, at least `spacing_px` from each other and `seen`."""
+    """The freshest pixels on straight edges, at least `spacing_px` from each other and from those `seen`.
+
+    A row is u, v, the normal nx, ny, and the trail's half widths along the normal and against it.
+    """
     height, width = surface.shape
     taken = np.zeros((height, width), np.uint8)
     for i in range(len(seen)):
@@ -130,27 +133,27 @@ def triangulate(
     focal, scale = rectified.K[0, 0], rectified.focal_times_baseline
     pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
     widest = int(min(widest, most_rho * scale + 8))
-    shift = round(misalignment[e.ROW_SHIFT] + misalignment[e.PITCH])
-    disparity, score, margin = matching.match(frame.left, frame.right, pixels, -2, widest, shift, PATCH_HALF_PX).T
+    shift_u, shift_v = e.centre_shift(misalignment)
+    disparity, score, margin = matching.match(
+        frame.left, frame.right, pixels, -2 - round(shift_u), widest - round(shift_u), round(shift_v), PATCH_HALF_PX
+    ).T
     clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
     pixels, normals = pixels[clear], found[clear, 2:4]
     rays = (pixels - rectified.K[:2, 2]) / focal
-    rho = np.maximum(disparity[clear] + misalignment[e.COLUMN_SHIFT] + misalignment[e.YAW], LEAST_DISPARITY_PX) / scale
+    rho = np.maximum(disparity[clear] + shift_u, LEAST_DISPARITY_PX) / scale
 
     # Where the motion is known, it tells the bright side more surely than the trail does.
     moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])
     flow = np.sum(normals * (moving[:, :2] - rays * moving[:, 2:]), axis=1)
     values = frame.left[pixels[:, 1], pixels[:, 0]]
     forth, back = found[clear, 4:].T
-    direction = np.where(
-        flow == 0, np.where(forth < back, 1, -1), np.sign(flow)
-    )  # of the edge's motion, along the normal
+    # The way that the edge moves along its normal. Without a flow, the trail's steeper side is its front.
+    direction = np.where(flow == 0, np.where(forth < back, 1, -1), np.sign(flow))
     front_px = np.where(direction > 0, forth, back)
     rays += normals * (direction * (front_px - FRONT_PX + USUAL_LAG_PX) / focal)[:, None]
     normals[direction * values > 0] *= -1
 
     # An edge along the baseline is matched only by its surroundings; motion gives it a depth later.
     sigma_px = DISPARITY_SIGMA_PX / np.maximum(np.abs(normals[:, 0]), 0.3)
-    return new_landmarks(rays, normals, rho, (sigma_px / scale) ** 2, T_world_rect, focal).compress(
-        front_px < PROFILE_PX
-    )
+    new = new_landmarks(rays, normals, rho, (sigma_px / scale) ** 2, T_world_rect, focal)
+    return new.compress(front_px < PROFILE_PX)

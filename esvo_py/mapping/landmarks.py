@@ -29,10 +29,10 @@ LANDMARK = np.dtype(
 )
 SUM_FIELDS = e.EVENT_SUMS.itemsize // 4  # all are float32
 PROVEN = 3  # keyframes that must confirm a landmark before it counts as more than a stereo match
-USUAL_LAG_PX = 0.25
+USUAL_LAG_PX = 0.25  # by which events trail their edge, since a pixel fires only after some change of contrast
 VIEW_MARGIN = 0.15  # of the focal length; landmarks this far outside the image may enter it before the next map
-TURN_WEIGHT = 1 / 0.2**2
-DIRECTION_MEMORY = 0.95
+TURN_WEIGHT = 1 / 0.2**2  # 1/rad²: the structure tensor gives an edge's direction to about 0.2 rad
+DIRECTION_MEMORY = 0.95  # from observation to observation, so that early linearisations are forgotten
 
 
 @inline

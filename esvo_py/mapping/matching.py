@@ -7,7 +7,7 @@ from esvo_py.numerics.jit import kernel
 
 # Columns of `match`'s result.
 DISPARITY, SCORE, MARGIN = range(3)
-NO_MATCH, HOPELESS = -1.0, 0.25  # scores
+NO_MATCH, HOPELESS = -1.0, 0.25  # scores; one under HOPELESS is not worth matching back
 
 
 def widest_disparity(width: int) -> int:

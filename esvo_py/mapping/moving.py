@@ -16,7 +16,7 @@ MEMORY = 0.5  # from frame to frame; a walker crosses a tile in two or three
 STATIC_SCATTER = 0.4  # of the uniform scatter: what static edges show, until the image says otherwise
 STATIC_QUANTILE = 0.25  # of the tiles; at least this share of the view is taken to be static
 LEAST_EVENTS = 12.0  # in a tile; noise, which is uniform too, gives fewer
-SIGMAS = 3.0
+SIGMAS = 3.0  # by which a tile must exceed the static scatter
 
 
 class MovingMask:

@@ -1,14 +1,14 @@
-"""What an edge's neighbours in the image weight about it."""
+"""Checks each landmark's depth against its neighbours' in the image, and finds duplicates."""
 
 import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.numerics.jit import kernel
 
-AGREEMENT = 0.03  # of the depth
-NEIGHBOURHOOD_PX = 12.0
-SAME_PLACE_PX = 1.8
-CELLS = 80
+AGREEMENT = 0.03  # of the depth: two standard deviations of a trusted landmark
+NEIGHBOURHOOD_PX = 12.0  # at least; it holds a few landmarks of the same edge
+SAME_PLACE_PX = 1.8  # parallel edges that are closer than this share their events
+CELLS = 80  # a side of the search grid; with cells of a fiftieth of the width, it covers the view and its margin
 
 
 @kernel

@@ -9,16 +9,16 @@ from esvo_py.numerics.geometry import inverse, moved
 from esvo_py.numerics.jit import kernel
 
 SEARCH = 0.4  # how far the image may have shifted, in focal lengths
-BINS, GUESSES = 40, 4
-MOST_FRESH, MOST_OLD = 400, 2000
-GATES_PX = (12, 9, 7, 5, 4, 3, 3, 2, 2, 1.5, 1.5, 1.0)
-LEAST_SHARE = 0.3  # of the fresh edges, that must land on old ones
+BINS, GUESSES = 40, 4  # a side of the votes' histogram, whose bins are within the first gate; and the peaks tried
+MOST_FRESH, MOST_OLD = 400, 2000  # edges; every pair of them is compared
+GATES_PX = (12, 9, 7, 5, 4, 3, 3, 2, 2, 1.5, 1.5, 1.0)  # of the iterations, from coarse to fine
+LEAST_SHARE = 0.3  # of the fresh edges, that must land on old ones; far above what chance gives in a gate of 1 px
 
 
 def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:
     """The camera's pose in the frame of the `old` edges, given the `fresh` ones that it sees now; None if none fits.
 
-    Alike edges vote for a turn of the camera, and the best few turns are refined by closest landmarks.
+    Alike edges vote for a turn of the camera, and the best few turns are refined by iterative closest point (ICP).
     """
     if min(len(old), len(fresh)) < 50:
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from esvo_py.calibration.alignment import MISALIGNED_PX, survey
+from esvo_py.calibration.alignment import Survey, misalignment_findings, turned_rig
 from esvo_py.data import (
     FRAME_US,
     SLICE_US,
@@ -31,19 +31,15 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking.given import standing
 
-RESURVEY_US = 250_000
-SWAPPED = (
-    "things appear behind the cameras: either left and right are swapped, so exchange the two event streams or their "
-    "topics, or the calibration's baseline has the wrong sign (the right camera's Tx must be negative)"
-)
-LEAST_DISPARITY_PX = 1.5
+RESURVEY_US = 250_000  # between the surveys of a pair that has a fault, or that no tracker waits for
+LEAST_DISPARITY_PX = 1.5  # below it, the usual error of a calibration is a tenth of the depth
 
 
 class Mapper:
     """`poses` is "tracked" (the mapper corrects them), "given" (it trusts them) or "static" (the rig stands still)."""
 
     def __init__(self, rig: Rig, settings: Settings, poses: str = "tracked") -> None:
-        self._rectified, self._poses = rig.rectified, poses
+        self._rig, self._rectified, self._poses = rig, rig.rectified, poses
         self._use_imu = settings.use_imu and poses == "tracked"
         self._cloud = Cloud(settings.map_points, rig.baseline_m / 10)
         self._block = BlockMapper(rig, settings, self._cloud, poses_fixed=poses != "tracked")
@@ -54,7 +50,7 @@ class Mapper:
         self._changes: list[tuple[int, Array]] = []  # of T_world_odom, since the last keyframe
         self._epoch = self._gaps = self._resurvey_us = 0
         self._posed: tuple[Frame, State, Poses] | None = None  # what the last frame's view is made of
-        self._surveyed = self._swapped = False
+        self._survey = Survey()
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
@@ -62,12 +58,14 @@ class Mapper:
         for piece in frame.slices if self._use_imu else ():
             self._block.window.inertial.add_samples(piece.imu)
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
-        if not self._surveyed and has_edges and any(len(piece.right) for piece in frame.slices):
-            self._survey(frame)
-        if self._poses == "tracked" and not self._swapped:  # without a pose, depth still shows what moves
-            self._posed = frame, State.LOST if self._epoch else State.WAITING, {}
-        if self._swapped or (self._poses == "tracked" and not self._surveyed):
+        if not self._survey.passed and has_edges and any(len(piece.right) for piece in frame.slices):
+            self._check_pair(frame)
+        if self._survey.findings:
             return None
+        if self._poses == "tracked":  # without a pose, depth still shows what moves
+            self._posed = frame, State.LOST if self._epoch else State.WAITING, {}
+            if not self._survey.passed:
+                return None
         if self._poses == "static":
             motions = [standing(piece.t_us) for piece in frame.slices]
 
@@ -76,34 +74,25 @@ class Mapper:
             self._follow(frame, last)
         if last is None or last.state in (State.WAITING, State.LOST):
             if has_edges and self._poses == "tracked":
-                edges = self._block.provisional_edges(frame, np.zeros(6))
-                return self._edge_map(frame, edges, True)
+                return self._edge_map(frame, self._block.provisional_edges(frame, np.zeros(6)), True)
             return None
         tracked = [m for m in motions if last.state == m.state == State.TRACKING and m.epoch == last.epoch]
         if tracked and not self.depth_stage.makes_cloud:
             correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in tracked})
-            if keyframe := self._block.keyframe:
+            if self._block.keyframe:
                 self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
-                T_odom_rect, (changed_us, changes) = (
-                    inverse(self._T_world_odom) @ keyframe.T_world_rect,
-                    zip(*self._changes),
-                )
-                revision = Revision(*self._block.window.poses(), T_odom_rect, np.array(changed_us), np.array(changes))
-                self.keyframe, self._changes = (
-                    replace(keyframe, revision=revision if self._poses == "tracked" else None),
-                    [],
-                )
+                self._hand_out(self._block.keyframe)
         self._posed = frame, last.state, {motion.t_us: self._pose(motion) for motion in tracked}
         return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
 
     def view(self) -> MapView | None:
-        """What `depth_stage.step` takes for the last frame; None if the pair is swapped or a given pose is missing."""
+        """What `depth_stage.step` takes for the last frame; None if the pair has a fault or a given pose is missing."""
         if self._posed is None:
             return None
         (frame, state, poses), T_world_rect = self._posed, self._T_world_odom @ self._T_odom_rect
         edges = self._block.trusted_edges(T_world_rect)
         edges = edges[:0] if state in (State.WAITING, State.LOST) else edges
-        return MapView(frame, state, T_world_rect, poses, edges, self.misalignment_px)
+        return MapView(frame, state, T_world_rect, poses, edges, e.centre_shift(self._block.window.misalignment))
 
     def depth(self) -> DepthImage | None:
         """The depth at the last view that `depth_stage` was given, or None if it has no image of it."""
@@ -121,20 +110,21 @@ class Mapper:
     @property
     def misalignment_px(self) -> float:
         """How far below the left image's rows the right image's lie, at the centre. It is corrected for."""
-        return float(self._block.window.misalignment[[e.ROW_SHIFT, e.PITCH]].sum())
+        return float(e.centre_shift(self._block.window.misalignment)[1])
+
+    @property
+    def estimated_rig(self) -> Rig:
+        """The calibration with the cameras' rotation, and the IMU's mounting and delay, as they are estimated now."""
+        return self._block.window.inertial.calibrated(turned_rig(self._rig, self._block.window.misalignment))
 
     @property
     def findings(self) -> list[Finding]:
         """What is wrong with the rig."""
-        if self._swapped:
-            return [Finding("swapped", SWAPPED)]
-        found = list(self._block.window.inertial.findings)
+        found = self._survey.findings + self._block.window.inertial.findings
         if self._gaps:
             what = f"the old map was not found again after {self._gaps} loss(es) of tracking"
             found.append(Finding("not_recovered", f"{what}; the path may be off by the way moved blind"))
-        if abs(self.misalignment_px) > MISALIGNED_PX:
-            message = f"the right image lies {self.misalignment_px:+.1f} px off the left one's rows; calibrate again"
-            found.append(Finding("misaligned", message))
+        found += misalignment_findings(e.centre_shift(self._block.window.misalignment), self._rectified.K[0, 0])
         if len(self._block.edges):
             disparity = np.median(self._block.edges["rho"]) * self._rectified.focal_times_baseline
             if disparity < LEAST_DISPARITY_PX:
@@ -142,14 +132,20 @@ class Mapper:
                 found.append(Finding("short_baseline", f"{what}; widen the baseline"))
         return found
 
-    def _survey(self, frame: Frame) -> None:
-        if self._poses != "tracked" and frame.t_us < self._resurvey_us:  # only the tracker waits for the answer
+    def _check_pair(self, frame: Frame) -> None:
+        if frame.t_us < self._resurvey_us:
             return
-        self._resurvey_us = frame.t_us + RESURVEY_US
-        if result := survey(frame):
-            shift, self._swapped = result
-            self._surveyed = not self._swapped
-            self._block.window.misalignment[e.PITCH] = shift if abs(shift) > 1 else 0  # less is found by refining
+        self._survey.add(frame)
+        if self._survey.findings or self._poses != "tracked":
+            self._resurvey_us = frame.t_us + RESURVEY_US
+        if self._survey.row_shift_px:
+            self._block.window.misalignment[e.PITCH] = self._survey.row_shift_px
+
+    def _hand_out(self, keyframe: Keyframe) -> None:
+        changed_us, changes = map(np.array, zip(*self._changes))
+        T_odom_rect = inverse(self._T_world_odom) @ keyframe.T_world_rect
+        revision = Revision(*self._block.window.poses(), T_odom_rect, changed_us, changes)
+        self.keyframe, self._changes = replace(keyframe, revision=revision if self._poses == "tracked" else None), []
 
     def _follow(self, frame: Frame, motion: Motion) -> None:
         """Notes the pose. If tracking has started afresh, ties it to the old map, or else begins a new one."""
@@ -188,14 +184,4 @@ class Mapper:
         if not provisional:
             clear = ~self._block.moving.covers(edges)
             edges, proven = edges.compress(clear), proven[clear]
-        return EdgeMap(
-            frame.t_us,
-            edges,
-            *poses,
-            misalignment,
-            frame.decay_s,
-            self._epoch,
-            provisional,
-            imu,
-            proven,
-        )
+        return EdgeMap(frame.t_us, edges, *poses, misalignment, frame.decay_s, self._epoch, provisional, imu, proven)

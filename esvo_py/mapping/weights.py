@@ -7,15 +7,15 @@ translation, and a rich texture has the most landmarks, so left alone it would o
 import numpy as np
 
 from esvo_py.data import Array
+from esvo_py.mapping.landmarks import PROVEN
 from esvo_py.numerics import edges as e
 from esvo_py.rig import Rectified
 
-TILE = 0.1  # in focal lengths
+TILE = 0.1  # in focal lengths: about the width of a person 4 m away
 NEAR, NEAREST = 1.3, 3.0  # times the background's inverse depth: where the weight starts and stops falling
 BACKGROUND_SHARE = 0.33  # of the image's area lies at least as far away as the background
 POWER = 4  # leverage grows with the square of the inverse depth; this more than undoes it
 FAR_DISPARITY_PX = 3.0  # the background counts as no further than this, or nothing would be left to measure translation
-PROVEN = 3  # keyframes
 
 
 def pose_weights(edges: Array, confirmed: Array, rectified: Rectified) -> Array:

@@ -31,6 +31,7 @@ GAUGE_SIGMA = np.repeat([1.0, 0.1], 3)  # m and rad: damps the steps that nothin
 # In the order of `edges.misalignment_basis`: how good a usual calibration is, and how far it drifts in a second.
 MISALIGNMENT_SIGMA = np.array([0.15, 0.3, 0.15, 3.0, 1.0, 1.0, 0.3, 1.0, 0.1])
 MISALIGNMENT_WALK = 0.01 * np.minimum(MISALIGNMENT_SIGMA, 0.5)
+RELEASED_YAW_PX = 0.5  # yaw trades against depth, so its prior is tight; this is over two of its standard deviations
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Window:
         self.inertial = InertialStates(rig, self._prior)
         self.misalignment = np.zeros(e.MISALIGNMENT_TERMS)
         self.covariance = np.eye(s.SIZE)  # of the states, after the last adjustment
+        self._yaw_released = False
         self.linked = 0  # how many of the newest keyframes share the present landmarks
 
     @property
@@ -101,11 +103,8 @@ class Window:
         """Fits the landmarks to their observations; returns their residuals in px at the newest keyframe, (n, 2)."""
         return ba.refine_landmarks(self._landmarks, slots, self._observations, self._views, self._keyframes[-1].index)
 
-    def adjust(self, typical_rho: float, trusted: bool) -> Array:
-        """One Gauss-Newton step on all states but the landmarks. Returns the newest keyframe's T_world_rect.
-
-        `trusted` says that the cameras see well enough to contradict the IMU.
-        """
+    def adjust(self, typical_rho: float) -> Array:
+        """One Gauss-Newton step on all states but the landmarks. Returns the newest keyframe's T_world_rect."""
         visual = self._visual_system(self._chosen())
         factor = None
         if not self._poses_fixed and len(self._keyframes) > 1:
@@ -120,11 +119,12 @@ class Window:
         if factor is not None:
             innovation = factor[:, -1] - factor[:, :-1] @ step
             spread = factor[:, :-1] @ self.covariance @ factor[:, :-1].T + np.eye(len(factor))
-            if self.inertial.judge(float(innovation @ np.linalg.solve(spread, innovation)), trusted):
+            if self.inertial.judge(float(innovation @ np.linalg.solve(spread, innovation))):
                 self._prior.add(factor)
                 system.add(factor)
                 step, self.covariance = system.solve()
         self._take(step)
+        self._release_yaw()
         self.inertial.take(step, self._waypoint(self._keyframes[-1]))
         return inverse(self._T_rect_world[self._keyframes[-1].index])
 
@@ -184,6 +184,12 @@ class Window:
         after[:, :3, 3] -= (after - before)[-1 - KEPT_RECENT : max(len(indices) - 1, 1), :3, 3].mean(0)
         carry(self._landmarks, after[max(len(indices) - 2, 0)] @ inverse(before[max(len(indices) - 2, 0)]))
         self._T_rect_world[indices] = np.linalg.inv(after)
+
+    def _release_yaw(self) -> None:
+        """Once the yaw has pulled far against its prior, the calibration is not believed on it any more."""
+        if not self._yaw_released and abs(e.centre_shift(self.misalignment)[0]) > RELEASED_YAW_PX:
+            self._prior.diffuse(s.MISALIGNMENT[[e.YAW]], MISALIGNMENT_SIGMA[e.PITCH] ** 2)
+            self._yaw_released = True
 
     def _least_useful(self, typical_rho: float) -> WindowKeyframe:
         """One that sees almost nothing any more, or else one that is close to others and far from the present."""

@@ -18,14 +18,14 @@ PROJECTION = np.dtype([(name, "<f4") for name in ("u", "v", "rho", "nx", "ny", "
 # the edge and t its time. `by_chance` counts the events that the edge's null probe found.
 EVENT_SUMS = np.dtype([(name, "<f4") for name in ("count", "r", "rr", "t", "polarity", "s", "ss", "rs", "by_chance")])
 
-MISALIGNMENT_TERMS = 9
-COLUMN_SHIFT, YAW, PITCH, ROW_SHIFT = 0, 2, 3, 5  # the terms that move the centre of the right image
-LAG_DIFFERENCE = 8
-HALF_LENGTH_PX = 2.5  # of an edge
-EVENT_VARIANCE = 0.55**2  # of one event about its edge, in pixels squared
-CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8
-DECOY_PX = 3  # beyond the gate
-LONGEST_SWEEP_PX = 40.0
+MISALIGNMENT_TERMS = 9  # see `misalignment_basis`
+COLUMN_SHIFT, COLUMN_SCALE, YAW, PITCH, ROLL, ROW_SHIFT, ROW_SCALE, DELAY, LAG_DIFFERENCE = range(MISALIGNMENT_TERMS)
+
+HALF_LENGTH_PX = 2.5  # of an edge: short enough for a curve to be straight
+EVENT_VARIANCE = 0.55**2  # px², of one event about its edge: the pixel's width and the scatter of its threshold
+CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8  # events are sorted into cells; those of one row of cells are read in one run
+NULL_PROBE_PX = 3  # how far beyond the gate a null probe lies: clear of the edge's events, but in the same texture
+LONGEST_SWEEP_PX = 40.0  # bounds the search, and so the time, when the flow is absurd
 
 
 def rays(edges: Array) -> Array:
@@ -36,6 +36,11 @@ def rays(edges: Array) -> Array:
 def normals(edges: Array) -> Array:
     """The unit normals (n, 2) of EDGE or PROJECTION records."""
     return np.column_stack([edges["nx"], edges["ny"]])
+
+
+def centre_shift(misalignment: Array) -> Array:
+    """How far the terms move the centre of the right image, (u, v) in pixels."""
+    return np.array([misalignment[COLUMN_SHIFT] + misalignment[YAW], misalignment[ROW_SHIFT] + misalignment[PITCH]])
 
 
 def tiles_of(edges: Array, shape: tuple[int, ...], pinhole: Array) -> Array:
@@ -54,17 +59,8 @@ def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float, po
     """
     nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
     outward = nx * x + ny * y
-    return (
-        nx,
-        nx * x,
-        nx + outward * x,
-        ny + outward * y,
-        ny * x - nx * y,
-        ny,
-        ny * y,
-        -1e-3 * flow,
-        np.float64(polarity),
-    )
+    yaw, pitch, roll = nx + outward * x, ny + outward * y, ny * x - nx * y
+    return nx, nx * x, yaw, pitch, roll, ny, ny * y, -1e-3 * flow, np.float64(polarity)
 
 
 @inline
@@ -123,11 +119,8 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
             v += misalignment_shift(misalignment, x, y, 0.0, 1.0, flow_v)
         inside = 0 <= u < pinhole[4] and 0 <= v < pinhole[5] and scale < 10
         seen[i].u, seen[i].v, seen[i].rho = u, v, rho if inside else -1
-        seen[i].nx, seen[i].ny, seen[i].lag = (
-            nx * length,
-            ny * length,
-            edges[i].lag + side * misalignment[LAG_DIFFERENCE],
-        )
+        seen[i].nx, seen[i].ny = nx * length, ny * length
+        seen[i].lag = edges[i].lag + side * misalignment[LAG_DIFFERENCE]
         seen[i].flow_u, seen[i].flow_v = flow_u, flow_v
     return seen
 
@@ -161,7 +154,7 @@ def observe(
     events: Array,
     span: tuple[float, float],
     gate: tuple[float, float],
-    decoys: int,
+    null_probes: int,
     pinhole: Array,
     sums: Array,
 ) -> None:
@@ -169,19 +162,19 @@ def observe(
 
     `span` is the moment of `seen` on the events' scale of time, and how long a stretch about it to use. `gate` is the
     furthest an event may lie from the edge, and the flow in pixels a second under which its sign is not trusted.
-    Up to `decoys` edges look once more after being moved aside, to tell how many events they would find by chance.
+    Up to `null_probes` edges look once more after being moved aside, to count the events that chance gives them.
     """
     events, starts = sort_into_cells(events, span[0], span[1], pinhole)
     columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
     gate_px, half_s, zero = np.float32(gate[0]), np.float32(span[1] / 2), np.float32(0)
-    decoy_every = len(seen) // (decoys + 1) + 1
-    for k in range(len(seen) + len(seen) // decoy_every):
-        decoy = k >= len(seen)
-        i = np.uint64((k - len(seen)) * decoy_every if decoy else k)
+    probe_every = len(seen) // (null_probes + 1) + 1
+    for k in range(len(seen) + len(seen) // probe_every):
+        is_probe = k >= len(seen)
+        i = np.uint64((k - len(seen)) * probe_every if is_probe else k)
         if seen[i].rho < 0:
             continue
         nx, ny, lag, flow_u, flow_v = seen[i].nx, seen[i].ny, seen[i].lag, seen[i].flow_u, seen[i].flow_v
-        aside = np.float32(decoy * (k % 2 * 2 - 1) * (gate_px + DECOY_PX + k % 3))
+        aside = np.float32(is_probe * (k % 2 * 2 - 1) * (gate_px + NULL_PROBE_PX + k % 3))
         u, v, flow = seen[i].u + aside * nx, seen[i].v + aside * ny, nx * flow_u + ny * flow_v
         barred = zero if abs(flow) < gate[1] else np.float32(math.copysign(1, flow))
         reach, sweep = gate_px + abs(lag), np.float32(LONGEST_SWEEP_PX)
@@ -199,15 +192,10 @@ def observe(
                 w = np.float32((abs(r) < gate_px) & (abs(s) < np.float32(HALF_LENGTH_PX)) & (polarity != barred))
                 count, sum_t, sum_p = count + w, sum_t + w * t, sum_p + w * polarity
                 r, s, m = w * r, w * s, np.uint32(m + 1)
-                sum_r, sum_s, sum_rr, sum_ss, sum_rs = (
-                    sum_r + r,
-                    sum_s + s,
-                    sum_rr + r * r,
-                    sum_ss + s * s,
-                    sum_rs + r * s,
-                )
-        if decoy:
-            sums[i].by_chance += count * decoy_every
+                sum_r, sum_s = sum_r + r, sum_s + s
+                sum_rr, sum_ss, sum_rs = sum_rr + r * r, sum_ss + s * s, sum_rs + r * s
+        if is_probe:
+            sums[i].by_chance += count * probe_every
         else:
             total = sums[i]
             total.count, total.t, total.polarity = total.count + count, total.t + sum_t, total.polarity + sum_p

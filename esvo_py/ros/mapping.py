@@ -15,6 +15,7 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import FRAME_US, Array, Finding, MapView, Motion, State
 from esvo_py.errors import EsvoError
+from esvo_py.io.calibration import to_kalibr
 from esvo_py.io.results import write_map
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.mapping.stage import Mapper
@@ -130,7 +131,8 @@ class MappingNode(Follower):
             self.slam.send(self._newest, None, self._R_level, self._local_points())
         results.note(stage_seconds={"mapping": self.stage_seconds, "depth": self._depth.seconds})
         if self._mapper:
-            results.note(misalignment_px=self._mapper.misalignment_px)
+            estimated = to_kalibr(self._mapper.estimated_rig)
+            results.note(misalignment_px=self._mapper.misalignment_px, calibration={"estimated": estimated})
 
     def _covered(self, frame: Parcel) -> bool:
         """Whether the frame's poses have come, or never will."""

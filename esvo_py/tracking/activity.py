@@ -6,10 +6,10 @@ import numpy as np
 
 from esvo_py.data import Array, Slice
 
-TILES = 8  # a side
-MEMORY = 0.9  # from slice to slice
+TILES = 8  # a side; a passer-by fills a few
+MEMORY = 0.9  # from slice to slice, so about 0.1 s
 BUSY, BUSY_EVENTS = 2.0, 6.0  # a tile is busy above this multiple of the usual count, plus these events
-WIDESPREAD = 0.6  # of the image
+WIDESPREAD = 0.6  # of the image: more than passers-by usually fill
 
 
 class Activity:

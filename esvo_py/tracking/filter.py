@@ -16,16 +16,17 @@ POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, 
 )
 POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
 
+# In the state's order and SI units: brisk motion, a cheap IMU's biases, and gravity in any direction.
 START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, 0.1, 0.1, 10.0], 3)
 IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
 
 # Spectral densities of linear and angular jerk, in (m/s³)² s and (rad/s³)² s. Above the most, the filter rings.
 LEAST_JERK, START_JERK, MOST_JERK = (0.3**2, 0.3**2), (4.0**2, 15.0**2), (20.0**2, 80.0**2)
-JERK_MEMORY_S = 0.2
-JERK_MARGIN = 2.0  # over the corrections seen
-LARGE_NIS = 5.0  # a nis beyond this raises the jerk at once
-BRAKING_S = 0.4
-REST_SIGMA = 0.04  # m/s and rad/s
+JERK_MEMORY_S = 0.2  # about as long as a manoeuvre
+JERK_MARGIN = 2.0  # times the jerk that the corrections show, since the filter takes in only part of each error
+LARGE_NIS = 5.0  # inflate the process noise at once when the normalised innovation squared exceeds this
+BRAKING_S = 0.4  # the time constant of a blind prediction's velocity; a hand or a drone changes course within it
+REST_SIGMA = 0.04  # m/s and rad/s: the speed that a camera may have reached when its events first show
 
 
 class MotionFilter:
@@ -38,7 +39,7 @@ class MotionFilter:
         self.x[POSITION] = T_odom_rect[:3, 3]
         self.P = np.diag(START_SIGMA**2)
         self.loosen(slice(POSE.start, TWIST.stop), np.repeat(sigma, 3))
-        self.nis = 0.0  # the squared normalised innovation of the cameras' last pose
+        self.nis = 0.0  # the normalised innovation squared of the cameras' last pose
         self.knows_gravity = False  # whether the IMU's errors have been started
         self._jerk, self._predicted = list(START_JERK), [0.0] * 6
 

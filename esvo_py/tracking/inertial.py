@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from esvo_py.data import Array, Finding, ImuEstimate, Slice
+from esvo_py.data import SLICE_US, Array, Finding, ImuEstimate, Slice
 from esvo_py.numerics.imu import G, ImuStream
 from esvo_py.rig import Rig
 from esvo_py.tracking import filter as f
@@ -13,7 +13,7 @@ from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.imu_model import linearise
 
 GATE = 40.0  # on the normalised innovation squared of a reading's six values
-SILENT_US = 200_000
+SILENT_US = 200_000  # longer than any driver holds its samples back
 FURTHEST_US = 40_000  # from a reading to the filter's time; the motion model does not reach further
 FORCE_MEMORY = 0.02  # from slice to slice, of the mean strength of the specific force
 LEAST_SPEED_SIGMA = 0.01  # m/s, of the mapper's velocity, which is some slices old when it arrives
@@ -36,6 +36,7 @@ class Inertial:
         self._turn, self._delay_us = np.kron(np.eye(2), T_rect_imu[:3, :3]), 0.0  # into the rectified frame
         self._trusted, self._heard, self._heard_us = rig.T_left_imu is not None, False, 0
         self._force, self._readings = 0.0, 0
+        self._early = np.empty((0, 7))  # samples of an IMU whose clock is behind, whose moment is yet to come
         self._findings: dict[str, Finding] = {}
 
     @property
@@ -53,6 +54,9 @@ class Inertial:
     def read(self, piece: Slice) -> Reading | None:
         """Call once for each slice, in order."""
         rows = self._stream.clean(piece.imu)
+        if self._delay_us < -SLICE_US or len(self._early):
+            rows = np.concatenate([self._early, rows])
+            rows, self._early = np.split(rows, [rows[:, 0].searchsorted(piece.t_us + self._delay_us)])
         if not len(rows):
             if self._heard and piece.t_us - self._heard_us > SILENT_US:
                 self._heard = False
@@ -73,7 +77,7 @@ class Inertial:
         """Takes on the mapper's calibration, and its biases and gravity as one more measurement."""
         self._trusted, self._delay_us = estimate.trusted, estimate.delay_s * 1e6
         self._turn[:3, :3] = self._turn[3:, 3:] = estimate.R_rect_imu
-        motion.knows_gravity &= estimate.trusted
+        motion.knows_gravity &= estimate.trusted and self._delay_us < FURTHEST_US
         if motion.knows_gravity and estimate.states is not None:
             axes = np.eye(9)
             axes[6:, 6:] = R_odom_world
@@ -87,11 +91,9 @@ class Inertial:
 
     def update(self, motion: MotionFilter, reading: Reading | None) -> None:
         """Corrects the filter with a reading of about its own time."""
-        if (
-            reading is None
-            or not self.in_use
-            or abs(later_us := reading.t_us - self._delay_us - motion.t_us) > FURTHEST_US
-        ):
+        if reading is None or not self.in_use:
+            return
+        if abs(later_us := reading.t_us - self._delay_us - motion.t_us) > FURTHEST_US:
             return
         values, sigma = self._turn @ reading.values, np.sqrt(self._turn**2 @ reading.sigma**2)
         if not motion.knows_gravity:

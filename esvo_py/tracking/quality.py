@@ -1,4 +1,4 @@
-"""Judges from the pairing of events whether the tracker is locked on the map, coming to rest, or blind."""
+"""Judges from the pairing of events whether tracking is good, the camera is coming to rest, or it is blind."""
 
 import math
 from collections import deque
@@ -7,6 +7,7 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.vision import Evidence
 
+# Paired events must exceed what the null probes find by this factor, and by this many Poisson standard deviations.
 OVER_CHANCE, SIGMAS = 1.3, 3.0
 # A passer-by's edges sweep over the map's, which is luckier than noise, but only briefly and for a few events.
 WAKING_OVER_CHANCE, WAKING_SLICES, WAKING_EVENTS = 2.2, 6, 80
@@ -17,22 +18,22 @@ MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickl
 
 # Without an IMU, a silence is a stop only if the camera was seen to slow down before it. Any other is a blackout.
 REST_FLOW = 0.02  # focal lengths a second: about 5 px/s, under which edges hardly fire
-BRAKED = 0.6  # of the greatest flow in the last PACE_SLICES that had a firm lock
-PACE_SLICES = 60
-COLLAPSED = 0.25  # of the steady rate of events on the map
+BRAKED = 0.6  # of the greatest flow in the last PACE_SLICES that were tracked well
+PACE_SLICES = 60  # about as long as braking takes
+COLLAPSED = 0.25  # of the steady rate of events on the map: no braking loses them so fast
 SLACK = 1.5  # the speed may exceed what the events suggest by this factor
 
 
-class Lock:
-    """Whether more events have lately fallen on the map's edges than chance explains."""
+class QualityMonitor:
+    """The tracking quality: whether more events have lately fallen on the map's edges than chance explains."""
 
     def __init__(self) -> None:
         self._counts = [Evidence(0, 0) for _ in MEMORIES]
-        self.firm = self.faint = False
+        self.good = self.weak = False
         self._streak = 0
 
     def add(self, evidence: Evidence, structure: float, resting: bool = False) -> None:
-        """Counts one more slice. The lock is `firm` if this slice bears it out, and `faint` if only their sum does."""
+        """Counts one more slice. Quality is `good` if this slice shows it, and `weak` if at least their sum does."""
         for k, (memory, (paired, by_chance)) in enumerate(zip(MEMORIES, self._counts)):
             share = min(MOST_COUNTED * (1 - memory) / (evidence.paired + 1), 1)
             paired, by_chance = (
@@ -42,17 +43,19 @@ class Lock:
             self._counts[k] = Evidence(paired, by_chance)
         over_chance = WAKING_OVER_CHANCE if resting and structure > FADED_STRUCTURE else OVER_CHANCE
         quick, patient = (n > over_chance * chance + SIGMAS * math.sqrt(chance + 4) for n, chance in self._counts)
-        self.firm = quick and evidence.paired > over_chance * evidence.by_chance + 8
+        self.good = quick and evidence.paired > over_chance * evidence.by_chance + 8
         self._streak = self._streak + 1 if evidence.paired > evidence.by_chance else 0
-        lasting = not resting or self._streak >= WAKING_SLICES or (self.firm and evidence.paired > WAKING_EVENTS)
-        self.faint = (quick or patient) and lasting and structure > FAINTEST_STRUCTURE
+        lasting = not resting or self._streak >= WAKING_SLICES or (self.good and evidence.paired > WAKING_EVENTS)
+        self.weak = (quick or patient) and lasting and structure > FAINTEST_STRUCTURE
 
 
 class Pace:
     """Edges fire in proportion to their flow, so the rate of events says how the camera's speed changes."""
 
     def __init__(self) -> None:
-        self._events = self._steady_events = self._firm_events = 0.0  # a slice, beyond chance: now, lately, at a lock
+        self._events = self._steady_events = self._good_events = (
+            0.0  # a slice, beyond chance: now, lately, when last good
+        )
         self._flows: deque[float] = deque([0.0], PACE_SLICES)
 
     def add(self, evidence: Evidence, flow: float, measured: bool) -> None:
@@ -60,7 +63,7 @@ class Pace:
         self._events += 0.3 * (max(evidence.paired - evidence.by_chance, 0) - self._events)
         self._steady_events += 0.05 * (self._events - self._steady_events)
         if measured and not self.collapsed:
-            self._firm_events = self._events
+            self._good_events = self._events
             self._flows.append(flow)
 
     @property
@@ -75,7 +78,7 @@ class Pace:
 
     def bound(self, motion: MotionFilter, flow: float) -> None:
         """Clamps the velocity when the event rate falls, or a braking camera would seem to go on, or to reverse."""
-        most = SLACK * self._flows[-1] * (self._events + 1) / (self._firm_events + 1)
+        most = SLACK * self._flows[-1] * (self._events + 1) / (self._good_events + 1)
         if flow > most:
             motion.x[f.TWIST] *= most / flow
             motion.x[f.ACCELERATIONS] = 0

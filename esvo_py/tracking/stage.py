@@ -16,7 +16,7 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
-from esvo_py.tracking.quality import Lock, Pace
+from esvo_py.tracking.quality import Pace, QualityMonitor
 from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Trial, try_map
 from esvo_py.tracking.states import TRANSITIONS, Trigger
 from esvo_py.tracking.stillness import Stillness
@@ -27,14 +27,14 @@ UP = np.array([0.0, 0, 1])
 KEPT_SLICES = 30  # for going back over: to try a map, or to coast from the last good pose
 BURST_SLICES = 4  # coarse time stamps leave slices empty; one this soon after edges says nothing
 WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
-PATIENCE_US = 75_000  # without a lock, before tracking ends; a third as long at a stop or amid unknown edges
+PATIENCE_US = 75_000  # of poor quality, before tracking ends; a third as long at a stop or amid unknown edges
 INERTIAL_PATIENCE_US = 150_000  # the same with an IMU, which drifts a few millimetres in this time
 RESTING_SPEED, RESTING_RATE = 0.05, 0.03  # m/s and rad/s; with an IMU, a silence under both is a stop
 MAPS_AT_REST = 12  # that fail to start while the IMU is still, before the rig is taken to rest amid moving things
 GUIDED_US = 700_000  # for this long after its velocity was last sound, the IMU is better than unproven edges
 STOPPING_SLICES, FEW_EVENTS = 10, 25  # so many slow slices, each with fewer events on the map than this, are a stop
-FALSE_WAKE_US = 700_000  # a lock that ends this soon after a rest, with the IMU still, was on a passer-by
-GUIDED_ATTEMPTS = 30  # maps that failed at the IMU's velocity, before that velocity is doubted
+FALSE_WAKE_US = 700_000  # tracking that ends this soon after a rest, with the IMU still, followed a passer-by
+GUIDED_ATTEMPTS = 30  # maps that failed at the IMU's velocity, before maps are also tried without it
 USEFUL_SPEED_SIGMA = 1.0  # m/s; dead reckoning that is worse than this is given up
 
 
@@ -48,7 +48,7 @@ class Tracker:
         self._vision: Vision | None = None
         self._offer: EdgeMap | None = None
         self._history: deque[tuple[Slice, Reading | None]] = deque(maxlen=KEPT_SLICES)
-        self._lock, self._pace, self._activity = Lock(), Pace(), Activity(rig.rectified.size)
+        self._monitor, self._pace, self._activity = QualityMonitor(), Pace(), Activity(rig.rectified.size)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
         self._up = self._up_without_imu = UP
         self._guided_until_us = self._held_us = self._stopping_slices = 0
@@ -91,15 +91,15 @@ class Tracker:
 
         ahead_s = 0.0 if self._state == State.WAITING else (piece.t_us - self._filter.t_us) * 1e-6
         depth_m = 1 / self._vision.typical_rho if self._vision else 1
-        T_odom_left, *moving = self._uncertainty.report(self._filter, ahead_s, depth_m)
+        T_odom_left, twist, pose_covariance, twist_covariance = self._uncertainty.report(self._filter, ahead_s, depth_m)
         return Motion(
             piece.t_us,
             self._state,
             T_odom_left,
             self._T_world_odom,
-            moving[0],
-            moving[1],
-            moving[2],
+            twist,
+            pose_covariance,
+            twist_covariance,
             self._epoch,
             self._quality,
             self._at_rest,
@@ -150,7 +150,7 @@ class Tracker:
         moving = self._stillness.moving and not amid_movers
         if not amid_movers and (trial := try_map(offer, self._history, self._inertial, self._rectified, None, moving)):
             self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
-            return Trigger.LOCKED
+            return Trigger.INITIALISED
         self._maps_at_rest += self._stillness.still
         if amid_movers and self._stillness.moving and self._set_off(offer, piece.t_us):
             return Trigger.BLINDED
@@ -162,8 +162,8 @@ class Tracker:
         self._inertial.update(self._filter, reading)
         if piece.is_empty and any(earlier.has_edges for earlier, _ in islice(reversed(self._history), BURST_SLICES)):
             return None
-        self._lock.add(evidence, piece.structure)
-        self._pace.add(evidence, flow := self._vision.flow(self._filter), self._lock.firm and piece.has_edges)
+        self._monitor.add(evidence, piece.structure)
+        self._pace.add(evidence, flow := self._vision.flow(self._filter), self._monitor.good and piece.has_edges)
         if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)
         margin = self._filter.speed_sigma * self._stillness.still
@@ -171,10 +171,10 @@ class Tracker:
         self._stopping_slices = self._stopping_slices + 1 if stopping else max(self._stopping_slices - 2, 0)
         if self._stopping_slices > STOPPING_SLICES:
             self._filter.rest(piece.t_us)
-            self._lock, self._stopping_slices = Lock(), 0
+            self._monitor, self._stopping_slices = QualityMonitor(), 0
             return Trigger.STOPPED
-        if self._lock.firm or (
-            self._lock.faint and (self._pace.slowing or (self._reckoning and not self._pace.collapsed))
+        if self._monitor.good or (
+            self._monitor.weak and (self._pace.slowing or (self._reckoning and not self._pace.collapsed))
         ):
             self._last_good = copy(self._filter)
             return None
@@ -189,8 +189,8 @@ class Tracker:
         if self._vision is None:  # the rest began while lost
             return Trigger.BLINDED if self._stillness.moving or not self._reckoning else None
         calm = self._activity.calm_part(piece, self._vision.pixels)
-        self._lock.add(self._vision.watch(self._filter, calm), piece.structure, resting=True)
-        seen = self._lock.faint and (self._lock.firm or not (self._reckoning and self._stillness.still))
+        self._monitor.add(self._vision.watch(self._filter, calm), piece.structure, resting=True)
+        seen = self._monitor.weak and (self._monitor.good or not (self._reckoning and self._stillness.still))
         if seen or (self._reckoning and self._stillness.moving):
             waking = WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / self._vision.typical_rho, 1], 3)
             self._filter.loosen(f.POSE, waking)
@@ -213,7 +213,7 @@ class Tracker:
                 self._uncertainty.inherit(self._filter.pose_covariance)
                 self._adopt(trial, offer)
                 self._guided_until_us = piece.t_us + GUIDED_US * (guide is not None)
-                return Trigger.LOCKED
+                return Trigger.INITIALISED
         return None
 
     def _due_offer(self, piece: Slice) -> EdgeMap | None:
@@ -237,7 +237,7 @@ class Tracker:
     def _adopt(self, trial: Trial, offer: EdgeMap) -> None:
         if self._state == State.WAITING and offer.odom_covariance is not None:
             self._uncertainty.inherit(offer.odom_covariance)
-        self._filter, self._lock, self._vision = trial.motion, trial.lock, trial.vision
+        self._filter, self._monitor, self._vision = trial.motion, trial.monitor, trial.vision
         self._epoch, self._T_world_odom = offer.t_us, offer.T_world_odom
 
     def _set_off(self, offer: EdgeMap, t_us: int) -> bool:
@@ -254,7 +254,7 @@ class Tracker:
 
     def _give_up(self, t_us: int) -> Trigger:
         """Goes back to the last state that the events bore out, and from there rests or coasts."""
-        self._filter, self._offer, self._lock = copy(self._last_good), None, Lock()
+        self._filter, self._offer, self._monitor = copy(self._last_good), None, QualityMonitor()
         if self._reckoning or not self._pace.slowing:
             for piece, reading in self._history:
                 if piece.t_us > self._filter.t_us + SLICE_US:

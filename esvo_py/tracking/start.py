@@ -12,22 +12,22 @@ from esvo_py.rig import Rectified
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
-from esvo_py.tracking.quality import Lock
+from esvo_py.tracking.quality import QualityMonitor
 from esvo_py.tracking.vision import Vision
 
-FEWEST_EDGES = 30
-TRIAL_SLICES = 3  # at least
+FEWEST_EDGES = 30  # five for each degree of freedom
+TRIAL_SLICES = 3  # at least: enough to find the velocity and then to check it
 START_PX, START_TRAIL_PX = 0.1, 16.0  # standard deviations: of the position, and of the way moved in one decay
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
 LEAST_COVER = 0.8  # of the strips that both cameras see
 
 
 class Trial(NamedTuple):
-    """A filter that has locked on a provisional map."""
+    """A filter that tracks well on a provisional map."""
 
     motion: MotionFilter
     vision: Vision
-    lock: Lock
+    monitor: QualityMonitor
 
     def anchored_at(self, T_odom_rect: Array, t_us: int) -> "Trial":
         """Moves the trial so that it is at this position at `t_us`, or the way moved in it would be a jump in odom."""
@@ -45,12 +45,12 @@ def try_map(
     guide: MotionFilter | None,
     imu_moves: bool,
 ) -> Trial | None:
-    """The trial, if it locks. A `guide` is a filter that has followed the IMU, and knows the velocity.
+    """The trial, if it tracks well. A `guide` is a filter that has followed the IMU, and knows the velocity.
 
-    Without one, a single moving thing would lock as well as the world does. Then the fit must cover much of the view,
+    Without one, a single moving thing would fit as well as the world does. Then the fit must cover much of the view,
     unless the IMU confirms that the rig moves.
     """
-    vision, lock = Vision(offer, rectified.pinhole), Lock()
+    vision, monitor = Vision(offer, rectified.pinhole), QualityMonitor()
     if len(vision) < FEWEST_EDGES:
         return None
     sigma = np.array([START_PX, START_TRAIL_PX / offer.decay_s]) / rectified.K[0, 0]
@@ -62,10 +62,10 @@ def try_map(
         if offer.t_us < piece.t_us < offer.t_us + 30 * SLICE_US:
             evidence, _ = vision.follow(motion, piece)
             if not piece.is_empty:
-                lock.add(evidence, piece.structure)
+                monitor.add(evidence, piece.structure)
             inertial.update(motion, reading)
     confirmed = guide is not None or imu_moves or _fills_the_view(offer, motion, rectified)
-    return Trial(motion, vision, lock) if lock.firm and confirmed else None
+    return Trial(motion, vision, monitor) if monitor.good and confirmed else None
 
 
 def _fills_the_view(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) -> bool:

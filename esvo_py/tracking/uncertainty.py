@@ -11,9 +11,9 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
 
 # The filter takes the map as right. These are the map's own errors.
-DRIFT = 0.005  # of the way moved and turned
+DRIFT = 0.005  # of the way moved and turned: what bare corridors show
 DISPARITY_ERROR_PX = 0.15  # of a usual calibration; all landmarks share it, so it is an error of scale
-MAP_CREEP = 0.003  # m/s and rad/s
+MAP_CREEP = 0.003  # m/s and rad/s: the map shifts at this rate as it is refined
 
 
 class Uncertainty:

@@ -15,15 +15,15 @@ from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
 
-MOST_EDGES, NULL_PROBES = 700, 200
-NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0
-STEP_SIGMA_PX, MOST_STEPS = 0.5, 10
+MOST_EDGES, NULL_PROBES = 700, 200  # more cost time and gain no accuracy
+NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0  # about three of an event's standard deviations; half the edges' spacing
+STEP_SIGMA_PX, MOST_STEPS = 0.5, 10  # a slice is split until a step's prediction is this good, into 1 ms at the least
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
 PULL = 0.7  # pairing inside a gate shows only this share of a pose error
-INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its events weight less than they seem to
+INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its variance counts this many times
 NEW_WEIGHT, ENOUGH_PROVEN = 0.1, 100  # a new edge may lie on something that moves; beside so many others it counts less
 INLIER_PX = 0.75  # half of the narrowest gate, so half of all chance pairings count as inliers
-DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3
+DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3  # of Student's t, and of reweighting, which has settled by then
 
 # Rows of a table of measurements, after the 12 derivatives by pose and twist.
 RESIDUAL, VARIANCE, WEIGHT = 12, 13, 14
@@ -113,14 +113,7 @@ class Vision:
             )
         as_evidence = self.trust_in_new if self.proven_count > ENOUGH_PROVEN else 1.0
         trust = np.where(self._proven, 1.0, [[as_evidence], [self.trust_in_new]])
-        table, paired, by_chance = tabulate(
-            self._edges,
-            trust,
-            (seen[0], seen[1]),
-            sums,
-            motion.R,
-            self._pinhole,
-        )
+        table, paired, by_chance = tabulate(self._edges, trust, (seen[0], seen[1]), sums, motion.R, self._pinhole)
         return table, Evidence(paired, by_chance)
 
 
