@@ -6,15 +6,19 @@ from threading import Timer
 import numpy as np
 
 from esvo_py.data import EDGE, EVENT, IMU, SLICE_US, Array, Chunk
+from esvo_py.mapping.bundle_adjustment import OBSERVATION, departing_rows
+from esvo_py.mapping.landmarks import LANDMARK
 from esvo_py.mapping.recovery import relocate
+from esvo_py.numerics.edges import MISALIGNMENT_TERMS
 from esvo_py.numerics.geometry import transform
+from esvo_py.numerics.imu import G
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings
-from esvo_py.tracking import imu_model, kalman
 
 NOTICE = "compiling the kernels: up to a minute, the first time only"
 WIDTH, HEIGHT, DISPARITY_PX = 160, 120, 5
+WARM_UP_SLICES = 30  # enough for a start and a few keyframes
 
 
 def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object]) -> None:
@@ -26,14 +30,15 @@ def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object
     rig = Rig(camera, camera, transform(np.eye(3), np.array([-0.1, 0, 0])), np.eye(4))
     pipeline, rng = Pipeline(rig, settings, "static" if still else None), np.random.default_rng(0)
     wall = rng.integers(0, 2, (30, 40)).repeat(9, 0).repeat(9, 1)
-    for k in range(30):
+    for k in range(WARM_UP_SLICES):
         left, right = (_events(wall[k:, k + offset :], k * SLICE_US, rng) for offset in (0, DISPARITY_PX))
-        for _ in pipeline.process(Chunk(left, right, np.zeros(1, IMU), (k + 1) * SLICE_US)):
+        imu = np.array([(k * SLICE_US, (0, 0, 0), (0, -G, 0))], IMU)
+        for _ in pipeline.process(Chunk(left, right, imu, (k + 1) * SLICE_US)):
             pipeline.mapper.depth()
 
-    # These are needed only later: once the IMU has passed its trial, and after a loss.
-    rows = imu_model.linearise(np.zeros(kalman.SIZE), np.eye(3), np.zeros(3), np.zeros(6), 0.0, np.ones(6))
-    kalman.condition(np.eye(kalman.SIZE), rows)
+    # These are needed only later: when the window is full, and after a loss.
+    no_slots, views = np.empty(0, np.int64), (np.eye(4)[None], np.zeros(MISALIGNMENT_TERMS), rig.rectified.pinhole)
+    departing_rows(np.empty(0, LANDMARK), no_slots, np.empty((0, 1, 2), OBSERVATION), views, 0)
     edges = rng.uniform(0.1, 0.5, 60 * EDGE.itemsize // 4).astype(np.float32).view(EDGE)
     relocate(edges, edges, rig.rectified.pinhole)
     notice.cancel()

@@ -15,73 +15,88 @@ ROW_SHIFTS = np.arange(-12, 13)  # px; about three degrees on a small sensor
 MISALIGNED_PX = 0.5, 0.5  # of columns and of rows: twice what a sound calibration shows
 PROBES, FEWEST_MATCHES = 120, 15  # patches of a frame; fewer matches than this give no verdict
 SHIFT_EVIDENCE = 2.0  # in scores above the least: about eight patches must match better than on their own rows
-STRONG_SCORE = 0.7  # sound rigs reach it with over 0.4 of the patches, and unrelated views with under 0.1
-LEAST_STRONG_SHARE = 0.15  # which must be exceeded by two standard deviations
+CHANCE_SCORE = 0.4  # what a patch's best match mostly reaches in an unrelated image
+SURE_AGREEMENT = 0.3  # of the way from that score to 1, on average: no unrelated views agree so well
+OVER_NULL = 1.5  # weaker views, as real ones often are, must agree this much better than with a flipped right image
 BEHIND_SHARE = 0.6  # of the matches, with a negative disparity: the pair is swapped
-MEMORY = 0.7  # from frame to frame, so that a fault which is mended is forgotten
-NAMED_AFTER = 4  # frames in a row with the same fault; a repeating texture can mislead one or two
+STRIKES = 4  # frames with a fault, less those without, before it is named; a repeating texture can mislead one or two
 
 FAULTS = {
     "swapped": "things appear behind the cameras: left and right are swapped, so exchange the two event streams or "
     "their topics; or the calibration's baseline has the wrong sign (the right camera's Tx must be negative); or a "
     "camera has turned sideways by degrees since it was calibrated",
-    "unmatched": "the two views do not match, so there is no pose: an image may be mirrored or upside down, the "
-    "calibration may be another rig's, a lens may be covered or out of focus, or the cameras' clocks may be far apart",
+    "mirrored": "the two views do not match, so there is no pose: one image is mirrored or upside down; undo that in "
+    "the driver, or calibrate with it",
+    "unmatched": "the two views do not match, so there is no pose: the calibration may be another rig's, a camera may "
+    "have been knocked, a lens may be covered or out of focus, or the cameras' clocks may be far apart",
 }
 
 
 class Survey:
-    """Matches patches of the first frames over all disparities and nearby rows, until they show a sound pair."""
+    """Matches patches between the two views: over nearby rows until they show a sound pair, and then on its own."""
 
     def __init__(self) -> None:
         self.passed = False
-        self.row_shift_px = 0.0  # how far too low the right image lies, if that is over a pixel
-        self._probes = self._strong = 0.0
-        self._fault, self._streak = "", 0
+        self.row_shift_px = 0.0  # how far too low the right image lay when it passed
+        self._fault, self._strikes = "", 0
 
     @property
     def findings(self) -> list[Finding]:
-        """Why it has not passed, once that is sure."""
-        return [Finding(self._fault, FAULTS[self._fault])] if self._streak >= NAMED_AFTER and not self.passed else []
+        """The pair's fault, once that is sure."""
+        return [Finding(self._fault, FAULTS[self._fault])] if self._fault else []
 
-    def add(self, frame: Frame) -> None:
-        """Takes a frame in which edges move."""
+    def add(self, frame: Frame, known_shift_px: float) -> None:
+        """Takes a frame in which edges move, and the row shift as it is estimated now."""
         pixels = initialisation.fresh_edges(frame.left, frame.left.shape[1] / 40, PROBES)[:, :2].astype(np.int32)
         if len(pixels) < FEWEST_MATCHES:
             return
-        shift_px, (disparity, score, margin) = _best_rows(frame, pixels)
+        if self.passed:
+            shift_px, (disparity, score, margin) = known_shift_px, _match(frame, pixels, round(known_shift_px))
+        else:
+            shift_px, (disparity, score, margin) = _best_rows(frame, pixels)
         clear = (score > initialisation.LEAST_SCORE) & (margin > initialisation.LEAST_MARGIN)
-        self._probes = MEMORY * self._probes + len(pixels)
-        self._strong = MEMORY * self._strong + np.count_nonzero(score > STRONG_SCORE)
-        expected = LEAST_STRONG_SHARE * self._probes
-        if self._strong < expected and len(pixels) > PROBES / 2:
-            self._blame("unmatched")
-        elif self._strong > expected + 2 * math.sqrt(expected) and clear.sum() >= FEWEST_MATCHES:
-            if np.mean(disparity[clear] < -1) > BEHIND_SHARE:
-                self._blame("swapped")
+        agreement, null = _agreement(score), 0.0
+        if agreement < SURE_AGREEMENT or not self.passed:
+            flipped = (replace(frame, right=np.flip(frame.right, axes).copy()) for axes in (0, 1, (0, 1)))
+            null = max(_agreement(_match(other, pixels, 0)[matching.SCORE]) for other in flipped)
+        if null > max(OVER_NULL * agreement, SURE_AGREEMENT):
+            self._strike("mirrored")
+        elif agreement > min(OVER_NULL * null, SURE_AGREEMENT):
+            if not self.passed and clear.sum() >= FEWEST_MATCHES and np.mean(disparity[clear] < -1) > BEHIND_SHARE:
+                self._strike("swapped")
             else:
-                self.passed, self.row_shift_px = True, shift_px if abs(shift_px) > 1 else 0.0
+                self._strikes = max(self._strikes - 1, 0)
+                if not (self._strikes or self.passed) and clear.sum() >= FEWEST_MATCHES:
+                    self.passed, self.row_shift_px, self._fault = True, shift_px, ""
+        elif len(pixels) == PROBES:  # with fewer edges than that, the patches may be noise
+            self._strike("unmatched")
 
-    def _blame(self, fault: str) -> None:
-        self._fault, self._streak = fault, self._streak * (fault == self._fault) + 1
+    def _strike(self, fault: str) -> None:
+        self._strikes = min(self._strikes + 1, STRIKES)
+        if self._strikes == STRIKES:
+            self.passed, self._fault = False, fault
+
+
+def _agreement(scores: Array) -> float:
+    return float(np.mean(np.maximum(scores - CHANCE_SCORE, 0)) / (1 - CHANCE_SCORE))
+
+
+def _match(frame: Frame, pixels: Array, shift: int) -> Array:
+    """The patches' disparities, scores and margins (3, n)."""
+    widest = matching.widest_disparity(frame.left.shape[1])
+    return matching.match(frame.left, frame.right, pixels, -widest, widest, shift, initialisation.PATCH_HALF_PX).T
 
 
 def _best_rows(frame: Frame, pixels: Array) -> tuple[float, Array]:
-    """The row shift at which the patches match best, and there their disparities, scores and margins (3, n)."""
-    widest = matching.widest_disparity(frame.left.shape[1])
-    trials = np.array(
-        [
-            matching.match(frame.left, frame.right, pixels, -widest, widest, shift, initialisation.PATCH_HALF_PX)
-            for shift in ROW_SHIFTS.tolist()
-        ]
-    )
-    evidence = np.maximum(trials[..., matching.SCORE] - initialisation.LEAST_SCORE, 0).sum(1)
+    """The row shift at which the patches match best, and their matches there."""
+    trials = np.array([_match(frame, pixels, shift) for shift in ROW_SHIFTS.tolist()])
+    evidence = np.maximum(trials[:, matching.SCORE] - initialisation.LEAST_SCORE, 0).sum(1)
     best, unshifted = int(evidence[1:-1].argmax()) + 1, len(ROW_SHIFTS) // 2
     before, peak, after = evidence[best - 1 : best + 2]
     if peak < max(1.5 * np.median(evidence), evidence[unshifted] + SHIFT_EVIDENCE):  # upright edges match on any row
-        return 0.0, trials[unshifted].T
+        return 0.0, trials[unshifted]
     vertex = np.clip((after - before) / (2 * (2 * peak - before - after) + 1e-9), -0.5, 0.5)
-    return float(ROW_SHIFTS[best] + vertex), trials[best].T
+    return float(ROW_SHIFTS[best] + vertex), trials[best]
 
 
 def misalignment_findings(shift_px: Array, focal_px: float) -> list[Finding]:

@@ -45,6 +45,15 @@ class ImuCheck:
         if end_us - start_us <= LONGEST_TURN_US:
             self._turns.append((start_us, end_us, *rotation_vector(R_start_end) * 1e6 / (end_us - start_us)))
 
+    def refutes(self, samples: Array, R_rect_imu: Array) -> bool:
+        """Whether other axes clearly explain the turns so far, and the mounting does not. It takes few turns."""
+        turns = np.reshape(self._turns, (-1, 5))
+        if len(turns) < FEWEST_TURNS // 2:
+            return False
+        seen, felt = (rates - rates.mean(0) for rates in (turns[:, 2:], _mean_rates(samples, turns[:, :2])))
+        fitted, given = (_rms(seen - felt @ R.T) for R in (_best_rotation(seen, felt), R_rect_imu))
+        return bool(fitted < MOST_UNEXPLAINED * min(_rms(seen), given) and given > LEAST_VARIATION)
+
     def fit(self, samples: Array, R_rect_imu: Array) -> ImuFit | None:
         """The simplest change to the mounting `R_rect_imu` and to the delay that fits an ImuStream's rows, if any."""
         self._fits += 1
@@ -57,9 +66,8 @@ class ImuCheck:
             return None
         mean_seen, rates = turns[:, 2:].mean(0), _mean_rates(samples, turns[:, :2] + DELAYS_US[:, None, None])
         seen, felt = turns[:, 2:] - mean_seen, rates - rates.mean(1, keepdims=True)
-        U, _, Vt = np.linalg.svd(seen.T @ felt)  # Kabsch's method, for every delay
-        U[..., 2] *= np.linalg.det(U @ Vt)[:, None]
-        fitted, given = (_rms(seen - felt @ R.swapaxes(-1, -2)) for R in (U @ Vt, R_rect_imu))
+        rotations = _best_rotation(seen, felt)  # one for each delay
+        fitted, given = (_rms(seen - felt @ R.swapaxes(-1, -2)) for R in (rotations, R_rect_imu))
         if fitted.min() > MOST_UNEXPLAINED * _rms(seen):
             self._blame(float(_rms(seen)), float(_rms(felt[len(felt) // 2])))
             return None
@@ -67,7 +75,7 @@ class ImuCheck:
         as_given = self._mounted and given.min() < WORSE * fitted.min()
         residuals, undelayed = given if as_given else fitted, len(DELAYS_US) // 2
         best = undelayed if residuals[undelayed] < WORSE * residuals.min() else int(residuals.argmin())
-        R = R_rect_imu if as_given else U[best] @ Vt[best]
+        R = R_rect_imu if as_given else rotations[best]
         sigma = 0.0 if as_given else residuals[best] / np.linalg.norm(np.linalg.svd(seen, compute_uv=False)[1:])
         if sigma > LARGEST_SIGMA_RAD or np.linalg.norm(R @ rates[best].mean(0) - mean_seen) > LARGEST_BIAS:
             return None
@@ -99,6 +107,13 @@ class ImuCheck:
             self.findings = [
                 Finding("imu_disagrees", f"the IMU was set aside, as it does not turn with the cameras: {cause}")
             ]
+
+
+def _best_rotation(seen: Array, felt: Array) -> Array:
+    """The rotations (..., 3, 3) that take vectors `felt` (..., n, 3) nearest to `seen` (n, 3), by Kabsch's method."""
+    U, _, Vt = np.linalg.svd(seen.T @ felt)
+    U[..., 2] *= np.linalg.det(U @ Vt)[..., None]
+    return U @ Vt
 
 
 def _mean_rates(samples: Array, spans_us: Array) -> Array:

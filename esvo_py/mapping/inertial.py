@@ -124,6 +124,8 @@ class InertialStates:
         if self._baseline.findings:  # the IMU is right, but not in the units of the map
             self._trusted = self._started = False
             return None
+        if self._trusted and self._agreed < PROVEN_FACTORS and self._check.refutes(self._samples(), self._R_rect_imu):
+            self._trusted, self._started, self._strikes, self._agreed = False, False, STRIKES, 0
         if not self._trusted:
             self._reconsider(self._samples())
             return None

@@ -31,7 +31,8 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking.given import standing
 
-RESURVEY_US = 250_000  # between the surveys of a pair that has a fault, or that no tracker waits for
+RESURVEY_US = 250_000  # between two surveys of the pair, unless the tracker waits for the first verdict
+SILENT_SHARE = 0.1  # of the left camera's events; a right camera with fewer is silent, and there is nothing to compare
 LEAST_DISPARITY_PX = 1.5  # below it, the usual error of a calibration is a tenth of the depth
 
 
@@ -58,7 +59,7 @@ class Mapper:
         for piece in frame.slices if self._use_imu else ():
             self._block.window.inertial.add_samples(piece.imu)
         has_edges = any(piece.has_edges for piece in frame.slices[-2:])
-        if not self._survey.passed and has_edges and any(len(piece.right) for piece in frame.slices):
+        if has_edges:
             self._check_pair(frame)
         if self._survey.findings:
             return None
@@ -133,13 +134,15 @@ class Mapper:
         return found
 
     def _check_pair(self, frame: Frame) -> None:
-        if frame.t_us < self._resurvey_us:
+        left, right = np.sum([(len(piece.left), len(piece.right)) for piece in frame.slices], axis=0)
+        if frame.t_us < self._resurvey_us or right < SILENT_SHARE * left:
             return
-        self._survey.add(frame)
-        if self._survey.findings or self._poses != "tracked":
+        passed, misalignment = self._survey.passed, self._block.window.misalignment
+        self._survey.add(frame, self.misalignment_px)
+        if self._survey.passed and not passed and abs(self._survey.row_shift_px - self.misalignment_px) > 1:
+            misalignment[e.PITCH] = self._survey.row_shift_px - misalignment[e.ROW_SHIFT]  # less is found by refining
+        if self._survey.passed or self._survey.findings or self._poses != "tracked":
             self._resurvey_us = frame.t_us + RESURVEY_US
-        if self._survey.row_shift_px:
-            self._block.window.misalignment[e.PITCH] = self._survey.row_shift_px
 
     def _hand_out(self, keyframe: Keyframe) -> None:
         changed_us, changes = map(np.array, zip(*self._changes))

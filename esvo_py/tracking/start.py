@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from esvo_py.data import SLICE_US, Array, EdgeMap, Slice
+from esvo_py.data import Array, EdgeMap, Slice
 from esvo_py.numerics.edges import tiles_of
 from esvo_py.numerics.geometry import transform
 from esvo_py.rig import Rectified
@@ -17,9 +17,13 @@ from esvo_py.tracking.vision import Vision
 
 FEWEST_EDGES = 30  # five for each degree of freedom
 TRIAL_SLICES = 3  # at least: enough to find the velocity and then to check it
-START_PX, START_TRAIL_PX = 0.1, 16.0  # standard deviations: of the position, and of the way moved in one decay
+LONGEST_TRIAL_US = 300_000  # of slices after the map; a later mapper's map is tried on no more
+START_PX = 0.1  # the standard deviation of the position: the map was made from there
+# The standard deviations of the way that the image moves in one decay. A wide search finds fast motion, but in a dense
+# texture it can settle on a false one. So a narrow one is made too, and the wide one must explain clearly more events.
+START_TRAILS_PX, WIDE_LEAD = (3.0, 16.0), 1.15
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
-LEAST_COVER = 0.8  # of the strips that both cameras see
+LEAST_COVER = 0.7  # of the strips that both cameras see; three people close by fill less
 
 
 class Trial(NamedTuple):
@@ -50,22 +54,33 @@ def try_map(
     Without one, a single moving thing would fit as well as the world does. Then the fit must cover much of the view,
     unless the IMU confirms that the rig moves.
     """
-    vision, monitor = Vision(offer, rectified.pinhole), QualityMonitor()
+    vision = Vision(offer, rectified.pinhole)
     if len(vision) < FEWEST_EDGES:
         return None
-    sigma = np.array([START_PX, START_TRAIL_PX / offer.decay_s]) / rectified.K[0, 0]
-    motion = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(sigma, (0.5 / vision.typical_rho, 1)).ravel())
-    if guide:
-        motion.continue_from(guide)
-        vision.trust_in_new = 0
-    for piece, reading in history:
-        if offer.t_us < piece.t_us < offer.t_us + 30 * SLICE_US:
-            evidence, _ = vision.follow(motion, piece)
-            if not piece.is_empty:
-                monitor.add(evidence, piece.structure)
-            inertial.update(motion, reading)
-    confirmed = guide is not None or imu_moves or _fills_the_view(offer, motion, rectified)
-    return Trial(motion, vision, monitor) if monitor.good and confirmed else None
+    slices = [(piece, reading) for piece, reading in history if 0 < piece.t_us - offer.t_us < LONGEST_TRIAL_US]
+    trials = []
+    for trail_px in START_TRAILS_PX[:1] if guide else START_TRAILS_PX:
+        sigma = np.array([START_PX, trail_px / offer.decay_s]) / rectified.K[0, 0]
+        motion = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(sigma, (0.5 / vision.typical_rho, 1)).ravel())
+        if guide:
+            motion.continue_from(guide)
+            vision.trust_in_new = 0
+        trials.append(_follow(Trial(motion, vision, QualityMonitor()), slices, inertial))
+    best = trials[-1][1] if trials[-1][0] > WIDE_LEAD * trials[0][0] else trials[0][1]
+    confirmed = guide is not None or imu_moves or _fills_the_view(offer, best.motion, rectified)
+    return best if best.monitor.good and confirmed else None
+
+
+def _follow(trial: Trial, slices: list[tuple[Slice, Reading | None]], inertial: Inertial) -> tuple[float, Trial]:
+    """Tracks the slices. Also returns how many events beyond chance the last two of them paired."""
+    explained = []
+    for piece, reading in slices:
+        evidence, _ = trial.vision.follow(trial.motion, piece)
+        if not piece.is_empty:
+            trial.monitor.add(evidence, piece.structure)
+            explained.append(evidence.paired - evidence.by_chance)
+        inertial.update(trial.motion, reading)
+    return sum(explained[-2:]), trial
 
 
 def _fills_the_view(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) -> bool:

@@ -11,7 +11,6 @@ from esvo_py.data import SLICE_US, Array, EdgeMap, Quality, Slice
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import inverse
 from esvo_py.numerics.jit import kernel
-from esvo_py.tracking import filter as f
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
 
@@ -22,6 +21,7 @@ EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squ
 PULL = 0.7  # pairing inside a gate shows only this share of a pose error
 INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its variance counts this many times
 NEW_WEIGHT, ENOUGH_PROVEN = 0.1, 100  # a new edge may lie on something that moves; beside so many others it counts less
+TYPICAL_RADIUS = 0.5  # from the image's centre to an edge, in focal lengths
 INLIER_PX = 0.75  # half of the narrowest gate, so half of all chance pairings count as inliers
 DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3  # of Student's t, and of reweighting, which has settled by then
 
@@ -71,8 +71,8 @@ class Vision:
 
     def flow(self, motion: MotionFilter) -> float:
         """How fast a typical edge moves, in focal lengths a second."""
-        twist = motion.x[f.TWIST].tolist()
-        return math.hypot(self.typical_rho * math.hypot(*twist[:3]), *twist[3:])
+        (vx, vy, vz, wx, wy, wz), rho = motion.twist.tolist(), self.typical_rho
+        return math.hypot(rho * vx + wy, rho * vy - wx, TYPICAL_RADIUS * rho * vz, TYPICAL_RADIUS * wz)
 
     def follow(self, motion: MotionFilter, piece: Slice) -> tuple[Evidence, Quality]:
         """Brings the filter to the slice in one step, or in several short ones while the velocity is uncertain."""
