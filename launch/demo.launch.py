@@ -25,7 +25,8 @@ def start(arguments: Arguments) -> list[Action]:
     # Exit handlers run in reverse, so this one runs once the results are finished.
     atexit.register(subprocess.run, [esvo, "eval", output, "--truth", scratch, "--picture", output / PICTURE])
     paths = {"recording": scratch / "ros2", "calibration": arguments["calibration"] or scratch / "camchain.yaml"}
-    return graph({**arguments, **{name: str(path) for name, path in paths.items()}, "output": str(output)})
+    chosen = {"output": str(output), "occupancy": arguments["occupancy"] or "true"}
+    return graph({**arguments, **{name: str(path) for name, path in paths.items()}, **chosen})
 
 
 def generate_launch_description() -> LaunchDescription:

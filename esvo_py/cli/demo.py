@@ -30,12 +30,14 @@ def run(args: argparse.Namespace) -> None:
         raise ResultsError(f"{output} already holds results; choose another folder, or leave out --output")
     with TemporaryDirectory(prefix="esvo-") as scratch:
         recording, calibration = render(Path(scratch))
-        parser = argparse.ArgumentParser()
-        launch.add_arguments(parser)
-        words = [str(recording), f"--calibration={calibration}", f"--output={output}", f"--rate={args.rate}"]
-        if not launch.has_ros():
+        command, parser = launch if launch.has_ros() else offline, argparse.ArgumentParser()
+        command.add_arguments(parser)
+        words = [str(recording), f"--calibration={calibration}", f"--output={output}", "--occupancy"]
+        if command is launch:
+            words.append(f"--rate={args.rate}")
+        else:
             print("rclpy is not installed here, so the demo runs offline, without ROS.")
-        (launch if launch.has_ros() else offline).run(parser.parse_args(words))
+        command.run(parser.parse_args(words))
         score(output, Path(scratch))
 
 

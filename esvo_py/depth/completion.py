@@ -149,6 +149,6 @@ def _elect(offers: Array, votes: Array, nearest_wall: Array) -> tuple[Array, Arr
 
 
 @inline
-def _inlier_weight(offered: float, measured: float) -> float:
+def _inlier_weight(offered: np.float32, measured: np.float32) -> np.float32:
     error = (offered - measured) / max(np.float32(INLIER_SHARE) * measured, np.float32(INLIER_PX))
     return max(np.float32(1) - error * error, np.float32(0))

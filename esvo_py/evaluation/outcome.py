@@ -50,6 +50,7 @@ class Outcome:
     path: Array
     true_path: Array
     points: Array
+    normals: Array  # one for each point of an occupancy map; otherwise none
     places: Array  # (n, 3): the nodes of the pose graph
     loops: Array  # (n, 2, 3): the camera, and the place that it recognised
 
@@ -58,8 +59,9 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
     """From an output folder, whichever of its files exist, or from one TUM file."""
     trajectory = trajectory_file(source)
     rows = results.read_poses(trajectory) if trajectory else np.empty((0, 8))
-    points = results.read_map(source / results.MAP) if (source / results.MAP).exists() else np.empty((0, 3))
-    points = thinned(points[np.isfinite(points).all(1)], MAX_MAP_POINTS)
+    cloud = results.read_map(ply, normals=True) if (ply := source / results.MAP).exists() else np.empty((0, 3))
+    cloud = thinned(cloud[np.isfinite(cloud).all(1)], MAX_MAP_POINTS)
+    points, normals = cloud[:, :3], cloud[:, 3:].reshape(-1, 3)
     summary, moments = {}, []
     try:
         if (source / results.SUMMARY).exists():
@@ -86,9 +88,10 @@ def load_outcome(source: Path, truth: Array | None, alignment: str = "se3") -> O
         comparison, score = compare(rows, truth, alignment), score_trajectory(rows, truth, alignment)
         poses = comparison.T_truth_world @ poses
         points, places, loops = (apply(comparison.T_truth_world, part) for part in (points, places, loops))
+        normals = normals @ comparison.T_truth_world[:3, :3].T
         true_path = thinned(comparison.truth[:, :3, 3], MAX_PATH_POINTS)
     R = _upright(-poses[:, :3, 1].sum(0) if len(poses) else np.array([0, -1, 0]))
-    shown = (part @ R.T for part in (poses[:, :3, 3], true_path, points, places, loops))
+    shown = (part @ R.T for part in (poses[:, :3, 3], true_path, points, normals, places, loops))
     axes = ["-" * bool(row.sum() < 0) + "xyz"[np.abs(row).argmax()] for row in R]
     return Outcome(summary, moments, results.read_quality(source), rows, comparison, score, axes, *shown)
 

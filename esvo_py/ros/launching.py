@@ -28,7 +28,10 @@ from esvo_py.settings import LIVE_POSES
 
 SPECS = {spec.name: spec for spec in fields(Parameters)}
 PLAYER_PARAMETERS = "recording", "right", "start", "duration", "rate", "crowd", "loop", "lockstep"
-RVIZ_TOPICS = "left/time_surface", "right/time_surface", "depth/image", "points", "map", "path", "places", "loops"
+RVIZ_TOPICS = (
+    *("left/time_surface", "right/time_surface", "depth/image"),
+    *("points", "map", "path", "places", "loops", "occupancy", "scan"),
+)
 SWITCH = {"default_value": "false", "choices": ["true", "false"]}
 Arguments = Mapping[str, str]
 

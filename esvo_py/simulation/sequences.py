@@ -75,7 +75,9 @@ WORN = Pixels(mismatch=0.2, bandwidth_hz=150, jitter_s=4e-4, noise_hz=1, blur_px
 _field = partial(Sequence, pixels=WORN, cheap_imu=True, calibration_error_px=0.2, seconds=15)
 
 SEQUENCES = {
-    "demo": Sequence(path=partial(circuit, radius_m=1.0, lap_s=6.5, swing_deg=40), seconds=9, frames_per_s=200),
+    "demo": Sequence(
+        replace(DAVIS346, baseline_m=0.14), room, partial(circuit, radius_m=1.0, lap_s=6.5, swing_deg=40), 9, 200
+    ),
     "room": Sequence(),
     "stopgo": Sequence(
         frames_per_s=400, pixels=Pixels(noise_hz=2, hot_pixels=40, flicker=0.14), stops=((-1, 2), (9, 12))
