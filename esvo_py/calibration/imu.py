@@ -45,15 +45,6 @@ class ImuCheck:
         if end_us - start_us <= LONGEST_TURN_US:
             self._turns.append((start_us, end_us, *rotation_vector(R_start_end) * 1e6 / (end_us - start_us)))
 
-    def refutes(self, samples: Array, R_rect_imu: Array) -> bool:
-        """Whether other axes clearly explain the turns so far, and the mounting does not. It takes few turns."""
-        turns = np.reshape(self._turns, (-1, 5))
-        if len(turns) < FEWEST_TURNS // 2:
-            return False
-        seen, felt = (rates - rates.mean(0) for rates in (turns[:, 2:], _mean_rates(samples, turns[:, :2])))
-        fitted, given = (_rms(seen - felt @ R.T) for R in (_best_rotation(seen, felt), R_rect_imu))
-        return bool(fitted < MOST_UNEXPLAINED * min(_rms(seen), given) and given > LEAST_VARIATION)
-
     def fit(self, samples: Array, R_rect_imu: Array) -> ImuFit | None:
         """The simplest change to the mounting `R_rect_imu` and to the delay that fits an ImuStream's rows, if any."""
         self._fits += 1

@@ -30,6 +30,7 @@ YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend t
 LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
 NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
+STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
 TRUSTED_SIGMA = 0.015  # of the depth: a landmark that is known worse stays out of depth images and the cloud
 
 
@@ -163,7 +164,7 @@ class BlockMapper:
                 self._landmarks, slots, seen[side], sums[side], inverse(T_world_rect), side, self._pinhole
             )
         self.window.refine_landmarks(slots[self._landmarks["confirmed"][slots] < landmarks.PROVEN])
-        T_refined = self.window.adjust(typical_rho)
+        T_refined = self.window.adjust(typical_rho, nothing_moves=bool(self._hidden[slots].mean() < STRAY_MASK_SHARE))
         residuals_px = self.window.refine_landmarks(slots)
 
         hidden, self._hidden = self._hidden[slots], np.zeros_like(self._hidden)

@@ -63,6 +63,7 @@ class InertialStates:
         self._velocities = s.VELOCITY_A, s.VELOCITY_B  # of the keyframe before the newest, and of the newest
         self._trusted, self._started, self._chained = rig.T_left_imu is not None, False, False
         self._strikes, self._agreed, self._mounting_sigma = 0.0, 0, MOUNTING_SIGMA
+        self._on_probation = True  # until it has agreed for a while, or has had to start the run amid moving things
         self._at_rest: Array | None = None
         self._newest: Waypoint | None = None
         self._proven_gravity: Array | None = None
@@ -75,7 +76,7 @@ class InertialStates:
 
     def start_from_rest(self, gyro_bias: Array, gravity: Array) -> None:
         """Takes what the IMU read at a rest just before the first keyframe. The tracker's velocity is then sound."""
-        self._at_rest = np.concatenate([gyro_bias, gravity])
+        self._at_rest, self._on_probation = np.concatenate([gyro_bias, gravity]), False
 
     def estimate(self, covariance: Array, now: Waypoint | None) -> ImuEstimate:
         """For the tracker. `covariance` is that of the window's states, and `now` a pose soon after a new keyframe."""
@@ -96,6 +97,11 @@ class InertialStates:
             return rig
         T_left_imu = rig.rectified.T_left_rect @ transform(self._R_rect_imu, self._lever)
         return replace(rig, T_left_imu=T_left_imu, imu_shift_s=rig.imu_shift_s + float(self._x[s.IMU_DELAY[0]]))
+
+    @property
+    def trusted(self) -> bool:
+        """False while the mounting is unknown, or the cameras contradict the IMU."""
+        return self._trusted
 
     @property
     def up(self) -> Array | None:
@@ -124,8 +130,6 @@ class InertialStates:
         if self._baseline.findings:  # the IMU is right, but not in the units of the map
             self._trusted = self._started = False
             return None
-        if self._trusted and self._agreed < PROVEN_FACTORS and self._check.refutes(self._samples(), self._R_rect_imu):
-            self._trusted, self._started, self._strikes, self._agreed = False, False, STRIKES, 0
         if not self._trusted:
             self._reconsider(self._samples())
             return None
@@ -173,17 +177,20 @@ class InertialStates:
             row[s.GRAVITY], row[-1] = self._x[s.GRAVITY] / strength, G - strength
         return row / GRAVITY_NORM_SIGMA
 
-    def judge(self, nis: float) -> bool:
-        """Whether to use the last factor, given its normalised innovation squared."""
+    def judge(self, nis: float, nothing_moves: bool) -> bool:
+        """Whether to use the last factor, given its normalised innovation squared.
+
+        An IMU on probation gets no second chance, unless moving things may have misled the cameras.
+        """
         self._chained = nis < GATE
         if self._chained:
             self._strikes, self._agreed = max(self._strikes - 1 / 3, 0), self._agreed + 1
         else:
-            self._strikes += 1
+            self._strikes += STRIKES if nothing_moves and self._on_probation else 1
         if self._strikes >= STRIKES:
             self._trusted = self._started = False
         elif self._agreed >= PROVEN_FACTORS and not self._strikes:
-            self._proven_gravity = self._x[s.GRAVITY]
+            self._proven_gravity, self._on_probation = self._x[s.GRAVITY], False
         return self._chained
 
     def take(self, step: Array, newest: Waypoint) -> None:

@@ -130,30 +130,32 @@ def triangulate(
     most_rho: float,
 ) -> Array:
     """Landmarks for those rows of `find_edges` that match clearly, at an inverse depth of up to about `most_rho`."""
-    focal, scale = rectified.K[0, 0], rectified.focal_times_baseline
     pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
-    widest = int(min(widest, most_rho * scale + 8))
+    widest = int(min(widest, most_rho * rectified.focal_times_baseline + 8))
     shift_u, shift_v = e.centre_shift(misalignment)
     disparity, score, margin = matching.match(
         frame.left, frame.right, pixels, -2 - round(shift_u), widest - round(shift_u), round(shift_v), PATCH_HALF_PX
     ).T
     clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
-    pixels, normals = pixels[clear], found[clear, 2:4]
-    rays = (pixels - rectified.K[:2, 2]) / focal
-    rho = np.maximum(disparity[clear] + shift_u, LEAST_DISPARITY_PX) / scale
+    rho = np.maximum(disparity[clear] + shift_u, LEAST_DISPARITY_PX) / rectified.focal_times_baseline
+    return place(frame, found[clear], rho, T_world_rect, twist, rectified)
 
-    # Where the motion is known, it tells the bright side more surely than the trail does.
+
+def place(frame: Frame, found: Array, rho: Array, T_world_rect: Array, twist: Array, rectified: Rectified) -> Array:
+    """Landmarks at the fronts of the trails that `find_edges` found, given their inverse depths."""
+    focal, pixels, normals, (forth, back) = rectified.K[0, 0], found[:, :2], found[:, 2:4].copy(), found[:, 4:].T
+    rays = (pixels - rectified.K[:2, 2]) / focal
+
+    # The way that each edge moves along its normal. Without a known flow, the trail's steeper side is its front.
     moving = -np.cross(twist[3:], np.column_stack([rays, np.ones(len(rays))])) - np.outer(rho, twist[:3])
     flow = np.sum(normals * (moving[:, :2] - rays * moving[:, 2:]), axis=1)
-    values = frame.left[pixels[:, 1], pixels[:, 0]]
-    forth, back = found[clear, 4:].T
-    # The way that the edge moves along its normal. Without a flow, the trail's steeper side is its front.
     direction = np.where(flow == 0, np.where(forth < back, 1, -1), np.sign(flow))
     front_px = np.where(direction > 0, forth, back)
     rays += normals * (direction * (front_px - FRONT_PX + USUAL_LAG_PX) / focal)[:, None]
-    normals[direction * values > 0] *= -1
+    columns, rows = pixels.astype(int).T
+    normals[direction * frame.left[rows, columns] > 0] *= -1  # an edge that makes ON events has the bright side behind
 
     # An edge along the baseline is matched only by its surroundings; motion gives it a depth later.
     sigma_px = DISPARITY_SIGMA_PX / np.maximum(np.abs(normals[:, 0]), 0.3)
-    new = new_landmarks(rays, normals, rho, (sigma_px / scale) ** 2, T_world_rect, focal)
+    new = new_landmarks(rays, normals, rho, (sigma_px / rectified.focal_times_baseline) ** 2, T_world_rect, focal)
     return new.compress(front_px < PROFILE_PX)

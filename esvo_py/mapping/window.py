@@ -103,7 +103,7 @@ class Window:
         """Fits the landmarks to their observations; returns their residuals in px at the newest keyframe, (n, 2)."""
         return ba.refine_landmarks(self._landmarks, slots, self._observations, self._views, self._keyframes[-1].index)
 
-    def adjust(self, typical_rho: float) -> Array:
+    def adjust(self, typical_rho: float, nothing_moves: bool) -> Array:
         """One Gauss-Newton step on all states but the landmarks. Returns the newest keyframe's T_world_rect."""
         visual = self._visual_system(self._chosen())
         factor = None
@@ -119,10 +119,13 @@ class Window:
         if factor is not None:
             innovation = factor[:, -1] - factor[:, :-1] @ step
             spread = factor[:, :-1] @ self.covariance @ factor[:, :-1].T + np.eye(len(factor))
-            if self.inertial.judge(float(innovation @ np.linalg.solve(spread, innovation))):
+            if self.inertial.judge(float(innovation @ np.linalg.solve(spread, innovation)), nothing_moves):
                 self._prior.add(factor)
                 system.add(factor)
                 step, self.covariance = system.solve()
+            elif not self.inertial.trusted:  # what its earlier factors said about the poses must go too
+                self._prior.restart(s.POSES)
+                self._prior.restart(s.pose_of(self._keyframes[0].index)[3:], ANCHOR_SIGMA_RAD)
         self._take(step)
         self._release_yaw()
         self.inertial.take(step, self._waypoint(self._keyframes[-1]))

@@ -94,7 +94,8 @@ class CameraSurface:
     def render(self, t_us: int) -> Array:
         """The rectified surface as a Frame holds it."""
         self._adapt()
-        rate_hz, on_share = self._noise_hz, self.background.on_share
+        filled = min(self.background.elapsed_us / self.decay_us, 1)  # a young surface has not gathered all its noise
+        rate_hz, on_share = filled * self._noise_hz, self.background.on_share
         noise_hz = rate_hz * (1 - on_share), rate_hz * on_share
         kernels.render(self._stamps, t_us - self._origin_us, self._decays_us, noise_hz, self._image)
         return kernels.rectify(self._image, self._sources)

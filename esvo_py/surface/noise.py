@@ -24,15 +24,15 @@ class BackgroundActivity:
 
     def __init__(self, pixels: int) -> None:
         self._probes = np.sort(np.random.default_rng(0).integers(pixels, size=PROBES))
-        self._elapsed_us = 0
+        self.elapsed_us = 0
         self.rate_hz, self.on_share = 1.0, 0.5
 
     def update(self, stamps: Array, now_us: int) -> None:
         """Call once a slice. Noise is a Poisson process, so a share exp(-rate * T) of the pixels is silent for T."""
-        self._elapsed_us += SLICE_US
-        horizon_us = int(min(1e6 / self.rate_hz, self._elapsed_us, LONGEST_HORIZON_US))
+        self.elapsed_us += SLICE_US
+        horizon_us = int(min(1e6 / self.rate_hz, self.elapsed_us, LONGEST_HORIZON_US))
         fired, on, alive = _count_probes(stamps, self._probes, now_us, horizon_us)
-        alive = alive if self._elapsed_us > DEAD_US else PROBES
+        alive = alive if self.elapsed_us > DEAD_US else PROBES
         self.rate_hz = -math.log1p(-(fired + 1) / (alive + PROBES / 100)) * 1e6 / horizon_us
         self.on_share = (on + 10) / (fired + 20)  # a half while there is little to go by
 

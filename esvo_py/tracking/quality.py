@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from itertools import islice
+from statistics import median
 
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
@@ -20,6 +22,7 @@ MOST_COUNTED = 300  # so that a flood of events is forgotten as soon as a trickl
 REST_FLOW = 0.02  # focal lengths a second: about 5 px/s, under which edges hardly fire
 BRAKED = 0.6  # of the greatest flow in the last PACE_SLICES that were tracked well
 PACE_SLICES = 60  # about as long as braking takes
+LATEST_SLICES = 15  # whose median is the latest flow; the last few rest on a handful of events
 COLLAPSED = 0.25  # of the steady rate of events on the map: no braking loses them so fast
 SLACK = 1.5  # the speed may exceed what the events suggest by this factor
 
@@ -69,7 +72,8 @@ class Pace:
     @property
     def slowing(self) -> bool:
         """Whether a silence now would mean that the camera has stopped."""
-        return self._flows[-1] < max(REST_FLOW, BRAKED * max(self._flows))
+        latest = median(islice(reversed(self._flows), LATEST_SLICES))
+        return latest < max(REST_FLOW, BRAKED * max(self._flows))
 
     @property
     def collapsed(self) -> bool:

@@ -21,8 +21,8 @@ def map_from(frame, rows, rectified, camera):
     found = initialisation.fresh_edges(frame.left, 3.0, 2000)
     rays, earlier = (found[:, :2] - rectified.K[:2, 2]) / rectified.K[0, 0], rows[rows[:, 0] < frame.t_us / 1e6]
     rho = 1 / earlier[cKDTree(camera.undistort(earlier[:, 1:3])).query(rays)[1], 3]
-    born = landmarks.new_landmarks(rays, found[:, 2:4], rho, (0.02 * rho) ** 2, np.eye(4), rectified.K[0, 0])
-    edges = landmarks.view(born, np.eye(4), rectified.pinhole)[1]
+    placed = initialisation.place(frame, found, rho, np.eye(4), np.zeros(6), rectified)
+    edges = landmarks.view(placed, np.eye(4), rectified.pinhole)[1]
     return EdgeMap(
         frame.t_us, edges, np.eye(4), np.eye(4), np.zeros(e.MISALIGNMENT_TERMS), frame.decay_s, 0, provisional=True
     )
@@ -57,5 +57,5 @@ def test_follows_a_real_flight_on_a_map_of_its_first_50_ms(real_data):
     )
     print(f"moved {moved_cm:.2f} cm and {moved_deg:.2f} degrees; error {error_cm:.2f} cm and {error_deg:.2f} degrees")
     assert motion.state == State.TRACKING
-    assert error_cm < 0.6 * moved_cm
+    assert error_cm < 0.4 * moved_cm
     assert error_deg < 0.3 * moved_deg
