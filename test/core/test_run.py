@@ -25,8 +25,11 @@ def run(sequence, output, *flags):
 def test_two_runs_give_identical_results(sequence, tmp_path):
     for name in "ab":
         assert run(sequence, tmp_path / name, "--calibration", sequence / "camchain.yaml", "--save-depth") == 0
-    for file in ("trajectory.txt", "map.ply", "depth.h5"):
+    for file in ("trajectory.txt", "map.ply"):
         assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
+    with h5py.File(tmp_path / "a/depth.h5") as a, h5py.File(tmp_path / "b/depth.h5") as b:
+        for name in a:  # LZF packs the same data differently from run to run
+            assert a[name][()].tobytes() == b[name][()].tobytes()
     assert (
         score_trajectory(read_poses(tmp_path / "a/trajectory.txt"), read_poses(sequence / "groundtruth.txt")).ate_m
         < 0.01
