@@ -162,9 +162,10 @@ class Mapper:
                 self._block.window.inertial.start_from_rest(gyro_bias, self._T_world_odom[:3, :3] @ gravity)
         elif motion.epoch != self._epoch and motion.state == State.TRACKING:
             self._epoch = motion.epoch
+            had_map = len(self._block.edges) > 0
             correction = self._block.recover(frame, *self._pose(motion))
             if correction is None:
-                self._gaps += 1
+                self._gaps += had_map
             else:
                 self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
 

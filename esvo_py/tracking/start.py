@@ -23,7 +23,7 @@ START_PX = 0.1  # the standard deviation of the position: the map was made from 
 # texture it can settle on a false one. So a narrow one is made too, and the wide one must explain clearly more events.
 START_TRAILS_PX, WIDE_LEAD = (3.0, 16.0), 1.15
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
-LEAST_COVER = 0.7  # of the strips that both cameras see; three people close by fill less
+LEAST_COVER = 0.8  # of the strips that both cameras see; five people close by fill less
 
 
 class Trial(NamedTuple):

@@ -3,16 +3,17 @@
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from esvo_py.data import SLICE_US, Array, EdgeMap, Quality, Slice
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import inverse
-from esvo_py.numerics.jit import kernel
+from esvo_py.numerics.jit import inline, kernel
 from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
+from esvo_py.tracking.silence import silent_edges
 
 MOST_EDGES, NULL_PROBES = 700, 200  # more cost time and gain no accuracy
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0  # about three of an event's standard deviations; half the edges' spacing
@@ -80,13 +81,16 @@ class Vision:
         step_s, paired, by_chance = SLICE_US * 1e-6 / steps, 0.0, 0.0
         for k in range(-steps, 0):
             motion.predict(piece.t_us + round((k + 0.5) * step_s * 1e6))
-            table, evidence = self._pair(motion, piece, (k + 0.5) * step_s, step_s)
+            table, evidence, (seen, counts) = self._pair(motion, piece, (k + 0.5) * step_s, step_s)
+            measured = table.shape[1]
             if motion.knows_gravity:  # with an IMU to lean on, a flood of unrelated events need not be believed
                 table[WEIGHT] *= evidence.credibility
-            step, P, motion.nis, inliers, squares = align(table, motion.P)
+            else:
+                silent, residuals, sigma = silent_edges(seen, counts, step_s)
+                table = np.hstack([table, tabulate_flows(seen[silent], residuals, sigma, motion.R, self._pinhole)])
+            step, P, motion.nis, inliers, squares = align(table, measured, motion.P)
             motion.correct(step, P)
             paired, by_chance = paired + evidence.paired, by_chance + evidence.by_chance
-        measured = table.shape[1]
         quality = Quality(inliers / max(measured, 1), math.sqrt(squares / max(inliers, 1)), min(measured, len(self)))
         return Evidence(paired, by_chance), quality
 
@@ -101,7 +105,8 @@ class Vision:
         rho_squared = self.typical_rho**2
         return focal * math.sqrt(position * rho_squared + angle), focal * math.sqrt(velocity * rho_squared + rate)
 
-    def _pair(self, motion: MotionFilter, piece: Slice, at_s: float, span_s: float) -> tuple[Array, Evidence]:
+    def _pair(self, motion: MotionFilter, piece: Slice, at_s: float, span_s: float) -> tuple[Array, Evidence, tuple[Array, Array]]:
+        """The table of measurements, the evidence, and the left camera's projections with their event counts."""
         T_rect_map, twist = inverse(motion.T_odom_rect) @ self._map.T_odom_rect, motion.twist
         position_px, flow_sigma = self._sigma_px(motion)
         gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
@@ -114,7 +119,7 @@ class Vision:
         as_evidence = self.trust_in_new if self.proven_count > ENOUGH_PROVEN else 1.0
         trust = np.where(self._proven, 1.0, [[as_evidence], [self.trust_in_new]])
         table, paired, by_chance = tabulate(self._edges, trust, (seen[0], seen[1]), sums, motion.R, self._pinhole)
-        return table, Evidence(paired, by_chance)
+        return table, Evidence(paired, by_chance), (seen[0], sums[0]["count"])
 
 
 @kernel
@@ -134,9 +139,7 @@ def tabulate(
         for i in range(len(edges)):
             count = sums[side, i].count
             if count > 0:
-                x, y = (view[i].u - pinhole[1]) / focal, (view[i].v - pinhole[2]) / focal
-                by = e.pose_jacobian(x, y, np.float64(view[i].rho), view[i].nx, view[i].ny, offset)
-                by_pose = e.rotate(R, by[0], by[1], by[2]) + by[3:]  # the filter's translation is in odom
+                by_pose = _by_pose(view[i], offset, R, pinhole)
                 for k in range(6):
                     table[k, n] = PULL * focal * by_pose[k]
                     table[6 + k, n] = table[k, n] * sums[side, i].t / count
@@ -148,11 +151,31 @@ def tabulate(
 
 
 @kernel
-def align(table: Array, prior: Array) -> tuple[Array, Array, float, int, float]:
+def tabulate_flows(seen: Array, residuals: Array, sigma: float, R: Array, pinhole: Array) -> Array:
+    """The same table for measurements of edges' flow along their normals, in the left camera."""
+    table = np.zeros((WEIGHT + 1, len(seen)))
+    for i in range(len(seen)):
+        by_twist = _by_pose(seen[i], 0.0, R, pinhole)
+        for k in range(6):
+            table[6 + k, i] = pinhole[0] * by_twist[k]
+        table[RESIDUAL, i], table[VARIANCE, i], table[WEIGHT, i] = residuals[i], sigma * sigma, 1
+    return table
+
+
+@inline
+def _by_pose(view: Any, offset: float, R: Array, pinhole: Array) -> tuple[float, ...]:
+    """`pose_jacobian` for the filter, whose translation is in odom."""
+    x, y = (view.u - pinhole[1]) / pinhole[0], (view.v - pinhole[2]) / pinhole[0]
+    by = e.pose_jacobian(x, y, np.float64(view.rho), view.nx, view.ny, offset)
+    return e.rotate(R, by[0], by[1], by[2]) + by[3:]
+
+
+@kernel
+def align(table: Array, measured: int, prior: Array) -> tuple[Array, Array, float, int, float]:
     """An iterated Kalman update with Student-t weights.
 
-    Returns the step, the covariance, the pose's normalised innovation squared, and the inliers' number and sum of
-    squared residuals.
+    Returns the step, the covariance, the pose's normalised innovation squared, and the number and sum of squared
+    residuals of the inliers among the first `measured` columns.
     """
     step, weights = np.zeros(kalman.SIZE), np.empty(table.shape[1])
     for _ in range(ITERATIONS):
@@ -166,6 +189,6 @@ def align(table: Array, prior: Array) -> tuple[Array, Array, float, int, float]:
         P = prior.copy()
         step, nis = kalman.condition(P, kalman.compress(table[: RESIDUAL + 1], weights))
     inliers, squares = 0, 0.0
-    for error in errors:
+    for error in errors[:measured]:
         inliers, squares = inliers + (abs(error) < INLIER_PX), squares + (abs(error) < INLIER_PX) * error * error
     return step, P, nis, inliers, squares
