@@ -21,7 +21,7 @@ START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, 0.1, 0.1, 10.0], 3)
 IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
 
 # Spectral densities of linear and angular jerk, in (m/s³)² s and (rad/s³)² s. Above the most, the filter rings.
-LEAST_JERK, START_JERK, MOST_JERK = (0.3**2, 0.3**2), (4.0**2, 15.0**2), (20.0**2, 80.0**2)
+LEAST_JERK, START_JERK, MOST_JERK = (0.3**2, 0.3**2), (4.0**2, 15.0**2), (15.0**2, 45.0**2)
 JERK_MEMORY_S = 0.2  # about as long as a manoeuvre
 JERK_MARGIN = 2.0  # times the jerk that the corrections show, since the filter takes in only part of each error
 LARGE_NIS = 5.0  # inflate the process noise at once when the normalised innovation squared exceeds this

@@ -14,7 +14,9 @@ from esvo_py.numerics.jit import kernel
 FAMILIES = 4  # of edges, by their direction in the image
 LEAST_EXPECTED = 12.0  # events of a family; the lack of fewer could be chance
 SILENT_SHARE = 0.25  # of the expected events; differences in contrast between the families do not explain so few
-SIGMA_EVENTS = 3.0  # of one edge's count; it is generous, because pixels also fall silent briefly when an edge turns back
+SIGMA_EVENTS = (
+    3.0  # of one edge's count; it is generous, because pixels also fall silent briefly when an edge turns back
+)
 
 
 @kernel

@@ -27,7 +27,7 @@ UP = np.array([0.0, 0, 1])
 KEPT_SLICES = 30  # for going back over: to try a map, or to coast from the last good pose
 BURST_SLICES = 4  # coarse time stamps leave slices empty; one this soon after edges says nothing
 WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
-PATIENCE_US = 75_000  # of poor quality, before tracking ends; a third as long at a stop or amid unknown edges
+PATIENCE_US = 75_000  # of poor quality, before tracking ends; a third as long at a stop
 INERTIAL_PATIENCE_US = 130_000  # the same with an IMU, which drifts a few millimetres in this time
 RESTING_SPEED, RESTING_RATE = 0.05, 0.03  # m/s and rad/s; with an IMU, a silence under both is a stop
 MAPS_AT_REST = 12  # that fail to start while the IMU is still, before the rig is taken to rest amid moving things
@@ -178,7 +178,7 @@ class Tracker:
         ):
             self._last_good = copy(self._filter)
             return None
-        hasty = piece.has_edges or self._pace.slowing
+        hasty = self._pace.slowing and not piece.has_edges
         patience_us = INERTIAL_PATIENCE_US if self._reckoning else PATIENCE_US // (3 if hasty else 1)
         return self._give_up(piece.t_us) if self._filter.t_us - self._last_good.t_us > patience_us else None
 

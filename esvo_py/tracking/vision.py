@@ -105,7 +105,9 @@ class Vision:
         rho_squared = self.typical_rho**2
         return focal * math.sqrt(position * rho_squared + angle), focal * math.sqrt(velocity * rho_squared + rate)
 
-    def _pair(self, motion: MotionFilter, piece: Slice, at_s: float, span_s: float) -> tuple[Array, Evidence, tuple[Array, Array]]:
+    def _pair(
+        self, motion: MotionFilter, piece: Slice, at_s: float, span_s: float
+    ) -> tuple[Array, Evidence, tuple[Array, Array]]:
         """The table of measurements, the evidence, and the left camera's projections with their event counts."""
         T_rect_map, twist = inverse(motion.T_odom_rect) @ self._map.T_odom_rect, motion.twist
         position_px, flow_sigma = self._sigma_px(motion)
