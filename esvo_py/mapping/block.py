@@ -100,6 +100,13 @@ class BlockMapper:
         slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
         return edges.compress(self._landmarks["trusted"][slots] > 0)
 
+    def observed(self, T_world_rect: Array) -> tuple[Array, Array, Array, Array]:
+        """What the newest keyframe saw from this pose: slots, whether for the first time, edges, and observations."""
+        slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
+        observations = self.window.newest_observations(slots)
+        seen = observations["weight"].any(1)
+        return slots[seen], self.window.observation_counts[slots[seen]] == 1, edges[seen], observations[seen]
+
     def local_points(self) -> Array:
         """The trusted landmarks that are still being refined, in the world."""
         return landmarks.positions(

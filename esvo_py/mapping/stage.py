@@ -99,6 +99,10 @@ class Mapper:
         """The depth at the last view that `depth_stage` was given, or None if it has no image of it."""
         return self.depth_stage.image()
 
+    def observed(self, keyframe: Keyframe) -> tuple[Array, Array, Array, Array]:
+        """The measurements behind the keyframe that the last step made; see `BlockMapper.observed`."""
+        return self._block.observed(keyframe.T_world_rect)
+
     def local_points(self) -> Array:
         """The points that are still being refined: (n, 3), in the world."""
         return self.depth_stage.points if self.depth_stage.makes_cloud else self._block.local_points()

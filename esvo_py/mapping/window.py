@@ -91,6 +91,10 @@ class Window:
         for side in (0, 1):
             _record(slots, seen[side], sums[side], self._pinhole, self._observations[:, index, side], self._saw[index])
 
+    def newest_observations(self, slots: Array) -> Array:
+        """The newest keyframe's OBSERVATION records (n, 2) of these landmarks."""
+        return self._observations[slots, self._keyframes[-1].index]
+
     def forget(self, slots: Array) -> None:
         """Erases the observations of landmarks that are gone. Those of proven ones are marginalised."""
         proven = slots[(self._landmarks["confirmed"][slots] >= PROVEN) & self._saw[:, slots].any(0)]
