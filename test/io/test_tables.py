@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esvo_py.errors import CalibrationError, EsvoError, RecordingError
-from esvo_py.io.readers import text
+from esvo_py.io import encodings
+from esvo_py.io.readers import prophesee, text
 from esvo_py.io.readers.arrays import as_events
 from esvo_py.io.recording import open_in_memory, open_recording
 from esvo_py.io.source import Source
@@ -200,6 +201,18 @@ def test_evt21_with_vectors(tmp_path, encoding):
     row = files.make_events((20_000, 64 + x, 9, 1) for x in (0, 1, 17, 31))
     events = join([EVENTS, row])
     assert np.array_equal(read_all(files.write_prophesee(tmp_path / "a.raw", encoding, events))[0], events)
+
+
+@pytest.mark.parametrize("encoding", ["evt2", "evt21", "legacy", "evt3", "dat"])
+def test_a_raw_file_seeks_across_wraps_and_decodes_little(tmp_path, monkeypatch, encoding):
+    wrap_us = {"evt3": 2**24, "dat": 2**32}.get(encoding, 2**34)
+    events, name = files.random_events(20_000, 60, wrap_us - 5_000_000), "a.dat" if encoding == "dat" else "a.raw"
+    path, decode, decoded = files.write_prophesee(tmp_path / name, encoding, events), encodings.decode, []
+    monkeypatch.setattr(prophesee, "BLOCK_BYTES", 4096)
+    monkeypatch.setitem(prophesee.CLOCKS, "evt3", prophesee.CLOCKS["evt3"]._replace(probed_bytes=4096))
+    monkeypatch.setattr(encodings, "decode", lambda *given: decoded.append(len(given[1])) or decode(*given))
+    assert np.array_equal(read_all(path, start_s=55)[0], events[events["t"] >= events["t"][0] + 55_000_000])
+    assert sum(decoded) < path.stat().st_size / 3
 
 
 def test_metavision_hdf5_is_read_or_its_filter_named(tmp_path):
