@@ -14,6 +14,7 @@ COMMANDS = {
     "run": "turn a recording into a trajectory and a map, offline",
     "launch": "replay a recording through the three ROS nodes",
     "info": "show what a recording or a calibration holds, and what is wrong with it",
+    "calibrate": "find a rig's calibration from a guess and a recording, with no target",
     "eval": "score a result against the truth",
     "mesh": "make a triangle mesh of the map of a run with --occupancy",
     "convert": "write a recording as a ROS 2 bag or as HDF5",

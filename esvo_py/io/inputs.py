@@ -12,11 +12,16 @@ from esvo_py.settings import LIVE_POSES
 from esvo_py.tracking.given import GivenPoses
 
 
-def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) -> Rig:
-    """The calibration to use, checked against the recording, which learns its sensors' sizes from it."""
+def check_cameras(recording: Recording, mono: bool = False) -> None:
+    """Refuses a recording with too few cameras."""
     if len(recording.sizes) < (1 if mono else 2):
         found = f"one camera only ({recording.names[0]})" if recording.names else "no camera"
         raise RecordingError(f"the recording has events from {found}; stereo needs two, so give the other with --right")
+
+
+def rig_for(recording: Recording, calibration: Path | None, mono: bool = False) -> Rig:
+    """The calibration to use, checked against the recording, which learns its sensors' sizes from it."""
+    check_cameras(recording, mono)
     rig = load_rig(calibration, recording.sizes[0], recording.names) if calibration else recording.rig()
     if rig is None:
         raise CalibrationError("there is no stereo calibration in or beside the recording; give one with --calibration")
