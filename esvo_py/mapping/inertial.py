@@ -124,9 +124,9 @@ class InertialStates:
             return None
         self._check.add(before.t_us, after.t_us, before.T_world_rect[:3, :3].T @ after.T_world_rect[:3, :3])
         if self._check.believed:
-            sums, R = self._preintegrate(rows, before, after), before.T_world_rect[:3, :3]
-            moved = (after.T_world_rect - before.T_world_rect)[:3] @ (*self._lever, 1)
-            self._baseline.add((before.t_us, after.t_us), moved, R @ sums.velocity, R @ sums.position)
+            T_before, T_after = (w.T_world_rect @ transform(np.eye(3), self._lever) for w in (before, after))
+            sums = self._preintegrate(rows, before, after)
+            self._baseline.add((before.t_us, after.t_us), np.linalg.solve(T_before, T_after), sums, self._x[s.ACCEL_BIAS])
         if self._baseline.findings:  # the IMU is right, but not in the units of the map
             self._trusted = self._started = False
             return None
