@@ -1,7 +1,7 @@
 """Plays small simulated sequences through the pipeline and compares the result with the truth."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from scipy.spatial.transform import Rotation, Slerp
@@ -10,10 +10,19 @@ from esvo_py.data import State
 from esvo_py.evaluation.trajectory import score_trajectory
 from esvo_py.numerics.geometry import quaternion
 from esvo_py.pipeline import Pipeline
+from esvo_py.simulation.paths import hover
 from esvo_py.simulation.sequences import DAVIS240, Sequence
 from esvo_py.simulation.simulation import START_US, Simulation
 
 SMALL = Sequence(DAVIS240, seconds=4, frames_per_s=150)
+# Changes to it: a rig that is waved as for a calibration, with its IMU askew.
+WAVED = {
+    "rig": replace(DAVIS240, distortion=(-0.12, 0.03, -3e-4, -8e-4)),
+    "path": partial(hover, reach=(0.4, 0.5, 0.3), reach_hz=0.25, turn_deg=(20, 12, 15), turn_hz=0.25),
+    "seconds": 5,
+    "imu_euler_deg": (0, 180, 90),
+    "imu_offset_m": (0.03, -0.02, -0.04),
+}
 
 
 @cache

@@ -20,6 +20,7 @@ SURE_AGREEMENT = 0.3  # of the way from that score to 1, on average: no unrelate
 OVER_NULL = 1.5  # weaker views, as real ones often are, must agree this much better than with a flipped right image
 BEHIND_SHARE = 0.6  # of the matches, with a negative disparity: the pair is swapped
 STRIKES = 4  # frames with a fault, less those without, before it is named; a repeating texture can mislead one or two
+ALONG_BASELINE = 6.0  # times the flow from all other motion, as on a rail
 
 FAULTS = {
     "swapped": "things appear behind the cameras: left and right are swapped, so exchange the two event streams or "
@@ -28,7 +29,7 @@ FAULTS = {
     "mirrored": "the two views do not match, so there is no pose: one image is mirrored or upside down; undo that in "
     "the driver, or calibrate with it",
     "unmatched": "the two views do not match, so there is no pose: the calibration may be another rig's, a camera may "
-    "have been knocked, a lens may be covered or out of focus, or the cameras' clocks may be far apart",
+    "have been knocked or be upside down, a lens may be covered or out of focus, or the cameras' clocks may be far apart",
 }
 
 
@@ -57,8 +58,7 @@ class Survey:
         clear = (score > initialisation.LEAST_SCORE) & (margin > initialisation.LEAST_MARGIN)
         agreement, null = _agreement(score), 0.0
         if agreement < SURE_AGREEMENT or not self.passed:
-            flipped = (replace(frame, right=np.flip(frame.right, axes).copy()) for axes in (0, 1, (0, 1)))
-            null = max(_agreement(_match(other, pixels, 0)[matching.SCORE]) for other in flipped)
+            null = max(_agreement(_match(other, pixels, 0)[matching.SCORE]) for other in _flipped(frame))
         if null > max(OVER_NULL * agreement, SURE_AGREEMENT):
             self._strike("mirrored")
         elif agreement > min(OVER_NULL * null, SURE_AGREEMENT):
@@ -69,12 +69,18 @@ class Survey:
                 if not (self._strikes or self.passed) and clear.sum() >= FEWEST_MATCHES:
                     self.passed, self.row_shift_px, self._fault = True, shift_px, ""
         elif len(pixels) == PROBES:  # with fewer edges than that, the patches may be noise
-            self._strike("unmatched")
+            # A flip about the sensor's middle also moves the principal point, and so the rows.
+            best = max(_agreement(_best_rows(other, pixels)[1][matching.SCORE]) for other in _flipped(frame))
+            self._strike("mirrored" if best > max(OVER_NULL * agreement, SURE_AGREEMENT) else "unmatched")
 
     def _strike(self, fault: str) -> None:
         self._strikes = min(self._strikes + 1, STRIKES)
         if self._strikes == STRIKES:
             self.passed, self._fault = False, fault
+
+
+def _flipped(frame: Frame) -> list[Frame]:
+    return [replace(frame, right=np.flip(frame.right, axes).copy()) for axes in (0, 1, (0, 1))]
 
 
 def _agreement(scores: Array) -> float:
@@ -97,6 +103,12 @@ def _best_rows(frame: Frame, pixels: Array) -> tuple[float, Array]:
         return 0.0, trials[unshifted]
     vertex = np.clip((after - before) / (2 * (2 * peak - before - after) + 1e-9), -0.5, 0.5)
     return float(ROW_SHIFTS[best] + vertex), trials[best]
+
+
+def moves_along_baseline(twist: Array, typical_rho: float) -> bool:
+    """Whether the rig moves so nearly along its baseline that a camera's delay would only look like another scale."""
+    along, *others = twist * np.repeat([typical_rho, 1], 3)
+    return bool(abs(along) > ALONG_BASELINE * math.hypot(*others))
 
 
 def misalignment_findings(shift_px: Array, focal_px: float) -> list[Finding]:

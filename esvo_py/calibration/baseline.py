@@ -55,8 +55,10 @@ class BaselineCheck:
         factor = (seen @ seen) / (seen @ felt)
         sigma = np.sqrt(max(correlation**-2 - 1, 0) * STRIDE / len(seen))  # of its logarithm
         if abs(np.log(factor)) > max(np.log(LEAST_FACTOR), SIGMAS * sigma):
-            what = f"the path is {factor:.3g} times as long as the IMU measures, and so are all depths"
-            cause = f"the baseline may be {self._baseline_m / factor:.3g} m and not {self._baseline_m:.3g} m"
+            what = (
+                f"the path is about {float(f'{factor:.2g}'):g} times as long as the IMU measures, and so are all depths"
+            )
+            cause = f"the baseline may be near {self._baseline_m / factor:.2g} m and not {self._baseline_m:.3g} m"
             self.findings = [Finding("baseline", f"{what}: {cause}, or the accelerometer's scale is wrong")]
         elif SIGMAS * sigma < np.log(LEAST_FACTOR):
             self.findings = []

@@ -132,7 +132,7 @@ def check_result(summary: Mapping[str, Any], poses: str) -> None:
     """Raises, with the likely cause, if a finished run has no pose. `poses` is the parameter of that name."""
     causes = {finding["kind"]: finding["message"] for finding in summary["findings"] if finding["kind"] not in HARMLESS}
     if "swapped" in causes:
-        raise NoResultError("there is no trajectory, because left and right are swapped")
+        raise NoResultError("there is no trajectory, because left and right are swapped or the calibration is wrong")
     if poses == "static" or set(summary["state_seconds"]) - {State.WAITING.value}:
         return
     within = f"{summary['duration_s']:.2f} s of events"

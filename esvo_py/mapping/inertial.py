@@ -126,7 +126,9 @@ class InertialStates:
         if self._check.believed:
             T_before, T_after = (w.T_world_rect @ transform(np.eye(3), self._lever) for w in (before, after))
             sums = self._preintegrate(rows, before, after)
-            self._baseline.add((before.t_us, after.t_us), np.linalg.solve(T_before, T_after), sums, self._x[s.ACCEL_BIAS])
+            self._baseline.add(
+                (before.t_us, after.t_us), np.linalg.solve(T_before, T_after), sums, self._x[s.ACCEL_BIAS]
+            )
         if self._baseline.findings:  # the IMU is right, but not in the units of the map
             self._trusted = self._started = False
             return None

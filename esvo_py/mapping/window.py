@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from esvo_py.calibration.alignment import moves_along_baseline
 from esvo_py.data import Array
 from esvo_py.mapping import bundle_adjustment as ba
 from esvo_py.mapping import states as s
@@ -17,6 +18,7 @@ from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rig
 
 KEPT_RECENT = 3  # keyframes that are never the ones to go
+UNSURE_TWISTS = 6  # the first keyframes of a map, whose flow is too rough to time the right camera by
 MOST_LANDMARKS = 800  # in a step of the poses; more cost time and bring little
 FEWEST_OBSERVATIONS = 30  # of a keyframe that is worth keeping
 OBSERVATION_VARIANCE = 0.1**2  # px²: what no number of events averages away
@@ -87,9 +89,12 @@ class Window:
 
     def observe(self, slots: Array, seen: list[Array], sums: Array) -> None:
         """Gives the newest keyframe each camera's projection of the landmarks in `slots`, and their events' sums."""
-        index = self._keyframes[-1].index
+        index, twist = self._keyframes[-1].index, self._keyframes[-1].twist
+        along_baseline = moves_along_baseline(twist, float(np.median(seen[0]["rho"])))
+        shows_delay = self.linked > UNSURE_TWISTS and not along_baseline
         for side in (0, 1):
-            _record(slots, seen[side], sums[side], self._pinhole, self._observations[:, index, side], self._saw[index])
+            made, held_s = self._observations[:, index, side], side * 1e-3 * self.misalignment[e.DELAY]
+            _record(slots, seen[side], sums[side], self._pinhole, shows_delay, held_s, made, self._saw[index])
 
     def newest_observations(self, slots: Array) -> Array:
         """The newest keyframe's OBSERVATION records (n, 2) of these landmarks."""
@@ -224,15 +229,28 @@ class Window:
 
 
 @kernel
-def _record(slots: Array, seen: Array, sums: Array, pinhole: Array, observations: Array, saw: Array) -> None:
-    """An observation is the projection, moved along its normal by the mean residual of its events."""
+def _record(
+    slots: Array,
+    seen: Array,
+    sums: Array,
+    pinhole: Array,
+    shows_delay: bool,
+    held_s: float,
+    observations: Array,
+    saw: Array,
+) -> None:
+    """An observation is the projection, moved along its normal by the mean residual of its events.
+
+    If the motion cannot show the camera's delay, the `held_s` that are estimated so far are removed for good.
+    """
     for i in range(len(slots)):
         view, count = seen[i], sums[i].count
         if count < 2 or view.rho < 0:
             continue
         residual, polarity = sums[i].r / count, sums[i].polarity / count
         if sums[i].rr / count - residual**2 < WIDEST_SCATTER_PX**2:
-            made, across = observations[slots[i]], residual + polarity * view.lag
+            made, flow = observations[slots[i]], view.nx * view.flow_u + view.ny * view.flow_v
+            across = residual + polarity * view.lag + (0.0 if shows_delay else held_s * flow)
             made.u, made.v = view.u - pinhole[1] + across * view.nx, view.v - pinhole[2] + across * view.ny
             made.weight, made.polarity = 1 / (e.EVENT_VARIANCE / count + OBSERVATION_VARIANCE), polarity
-            made.flow, saw[slots[i]] = view.nx * view.flow_u + view.ny * view.flow_v, True
+            made.flow, saw[slots[i]] = flow * shows_delay, True

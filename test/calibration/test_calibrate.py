@@ -2,27 +2,17 @@
 
 import re
 from dataclasses import replace
-from functools import partial
 
 import cv2
 import event_files as files
 import numpy as np
 import pytest
-from scenarios import play, recording
+from scenarios import WAVED, play, recording
 
 from esvo_py.cli.main import main
 from esvo_py.io.calibration import load_rig
 from esvo_py.numerics.geometry import rotation_vector
-from esvo_py.simulation.paths import hover
-from esvo_py.simulation.sequences import DAVIS240
 
-WAVED = {
-    "rig": replace(DAVIS240, distortion=(-0.12, 0.03, -3e-4, -8e-4)),
-    "path": partial(hover, reach=(0.4, 0.5, 0.3), reach_hz=0.25, turn_deg=(20, 12, 15), turn_hz=0.25),
-    "seconds": 5,
-    "imu_euler_deg": (0, 180, 90),
-    "imu_offset_m": (0.03, -0.02, -0.04),
-}
 GUESS = "--focal", "207", "--lens", "radtan", "--baseline", "0.147"  # the truth is near 199 and 0.15
 
 
