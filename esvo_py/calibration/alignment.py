@@ -29,7 +29,8 @@ FAULTS = {
     "mirrored": "the two views do not match, so there is no pose: one image is mirrored or upside down; undo that in "
     "the driver, or calibrate with it",
     "unmatched": "the two views do not match, so there is no pose: the calibration may be another rig's, a camera may "
-    "have been knocked or be upside down, a lens may be covered or out of focus, or the cameras' clocks may be far apart",
+    "have been knocked, an image may be mirrored, a lens may be covered or out of focus, or the cameras' clocks may be "
+    "far apart",
 }
 
 
