@@ -11,7 +11,10 @@ from esvo_py.rig import Rig
 
 TURNS, FEWEST_TURNS, FIT_EVERY = 40, 8, 3  # between keyframes: about 6 s, 1 s and half a second
 LONGEST_TURN_US = 500_000  # a longer one may hold a loss of tracking
-DELAYS_US = np.arange(-250_000, 250_001, 5000)  # those tried; bundle adjustment refines within a step
+# Delays are tried in these steps, within which bundle adjustment refines. The far reach needs more turns, and ends
+# where the synchroniser begins to time an IMU by its arrival.
+DELAY_STEP_US, NEAR_REACH_US, FAR_REACH_US = 5000, 250_000, 1_000_000
+NAMED_DELAY_S = 0.025  # a sound IMU's filters and a camera's pixels account for less
 MOST_UNEXPLAINED = 0.3  # of the variation in the rate of turn, for a fit to count
 WORSE = 2.0  # times the best fit's residual, for the given mounting or delay to be wrong
 LARGEST_SIGMA_RAD = 0.15  # of a mounting that bundle adjustment can take over
@@ -49,13 +52,15 @@ class ImuCheck:
         """The simplest change to the mounting `R_rect_imu` and to the delay that fits an ImuStream's rows, if any."""
         self._fits += 1
         turns = np.reshape(self._turns, (-1, 5))
-        turns = turns[(turns[:, 0] + DELAYS_US[0] > samples[0, 0]) & (turns[:, 1] + DELAYS_US[-1] < samples[-1, 0])]
+        margins_us = np.minimum(turns[:, 0] - samples[0, 0], samples[-1, 0] - turns[:, 1])
+        reach_us = FAR_REACH_US if np.sum(margins_us > FAR_REACH_US) >= 2 * FEWEST_TURNS else NEAR_REACH_US
+        turns, delays_us = turns[margins_us > reach_us], np.arange(-reach_us, reach_us + 1, DELAY_STEP_US)
         if not self._mounted and not self.findings:
             what = "the calibration lacks the IMU's mounting (T_cam_imu)"
             self.findings = [Finding("imu_unmounted", f"{what}; turn the rig about two axes so that it can be found")]
         if len(turns) < FEWEST_TURNS or self._fits % FIT_EVERY:
             return None
-        mean_seen, rates = turns[:, 2:].mean(0), _mean_rates(samples, turns[:, :2] + DELAYS_US[:, None, None])
+        mean_seen, rates = turns[:, 2:].mean(0), _mean_rates(samples, turns[:, :2] + delays_us[:, None, None])
         seen, felt = turns[:, 2:] - mean_seen, rates - rates.mean(1, keepdims=True)
         rotations = _best_rotation(seen, felt)  # one for each delay
         fitted, given = (_rms(seen - felt @ R.swapaxes(-1, -2)) for R in (rotations, R_rect_imu))
@@ -64,16 +69,18 @@ class ImuCheck:
             return None
 
         as_given = self._mounted and given.min() < WORSE * fitted.min()
-        residuals, undelayed = given if as_given else fitted, len(DELAYS_US) // 2
+        residuals, undelayed = given if as_given else fitted, len(delays_us) // 2
         best = undelayed if residuals[undelayed] < WORSE * residuals.min() else int(residuals.argmin())
         R = R_rect_imu if as_given else rotations[best]
         sigma = 0.0 if as_given else residuals[best] / np.linalg.norm(np.linalg.svd(seen, compute_uv=False)[1:])
         if sigma > LARGEST_SIGMA_RAD or np.linalg.norm(R @ rates[best].mean(0) - mean_seen) > LARGEST_BIAS:
             return None
-        self._name(R @ R_rect_imu.T, as_given, DELAYS_US[best])
-        return ImuFit(R, DELAYS_US[best] * 1e-6, float(sigma))
+        self._name(R @ R_rect_imu.T, as_given)
+        return ImuFit(R, delays_us[best] * 1e-6, float(sigma))
 
-    def _name(self, turn: Array, as_given: bool, delay_us: int) -> None:
+    def _name(self, turn: Array, as_given: bool) -> None:
+        if not self.believed:  # the blame is withdrawn
+            self.findings = []
         self._failures = 0
         if not self._mounted:
             message = "the calibration lacks the IMU's mounting (T_cam_imu), so it was found from the motion"
@@ -84,10 +91,6 @@ class ImuCheck:
             )
             cause = "the calibration may be from a driver with other axes; this is corrected"
             self.findings = [Finding("imu_disagrees", f"{what}: {cause}")]
-        elif delay_us:
-            what = f"the IMU's clock is {abs(delay_us) / 1e3:.0f} ms {'ahead of' if delay_us > 0 else 'behind'}"
-            advice = f"add {delay_us / 1e6:.3f} to timeshift_cam_imu, so that its samples are used from the start"
-            self.findings = [Finding("imu_delay", f"{what} the cameras' and was corrected where it could be; {advice}")]
 
     def _blame(self, seen: float, felt: float) -> None:
         """Takes how much the rate of turn varied by the cameras and by the gyroscope, when nothing fitted."""
@@ -98,6 +101,14 @@ class ImuCheck:
             self.findings = [
                 Finding("imu_disagrees", f"the IMU was set aside, as it does not turn with the cameras: {cause}")
             ]
+
+
+def delay_findings(delay_s: float) -> list[Finding]:
+    """Names a large offset of the IMU's clock, as it is estimated."""
+    what = f"the IMU's clock is {abs(delay_s) * 1e3:.0f} ms {'ahead of' if delay_s > 0 else 'behind'} the cameras'"
+    advice = f"add {delay_s:.3f} to timeshift_cam_imu, so that its samples are used from the start"
+    found = Finding("imu_delay", f"{what} and was corrected where it could be; {advice}")
+    return [found] if abs(delay_s) > NAMED_DELAY_S else []
 
 
 def _best_rotation(seen: Array, felt: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esvo_py.calibration.baseline import BaselineCheck
-from esvo_py.calibration.imu import ImuCheck
+from esvo_py.calibration.imu import ImuCheck, delay_findings
 from esvo_py.data import Array, Finding, ImuEstimate
 from esvo_py.mapping import states as s
 from esvo_py.mapping.preintegration import POSITION, ROTATION, VELOCITY, Preintegrated, preintegrate
@@ -113,6 +113,7 @@ class InertialStates:
     def findings(self) -> list[Finding]:
         """What has been wrong with the IMU's calibration."""
         found = self._check.findings + self._baseline.findings
+        found += delay_findings(float(self._x[s.IMU_DELAY[0]])) if self._trusted else []
         return [SET_ASIDE] if self._strikes >= STRIKES and not (found or self._trusted) else found
 
     def factor(self, before: Waypoint, after: Waypoint, depth_m: float) -> Array | None:
