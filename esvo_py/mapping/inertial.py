@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esvo_py.calibration.baseline import BaselineCheck
-from esvo_py.calibration.imu import ImuCheck, delay_findings
+from esvo_py.calibration.imu import NAMED_DELAY_S, ImuCheck, delay_findings
 from esvo_py.data import Array, Finding, ImuEstimate
 from esvo_py.mapping import states as s
 from esvo_py.mapping.preintegration import POSITION, ROTATION, VELOCITY, Preintegrated, preintegrate
@@ -200,6 +200,8 @@ class InertialStates:
         """Moves the states. `newest` is the newest keyframe after the same step."""
         self._newest = newest
         self._x[s.INERTIAL] += step[s.INERTIAL]
+        if abs(self._x[s.IMU_DELAY[0]]) > NAMED_DELAY_S:  # so far out, its prior and its first factors were wrong
+            self._prior.diffuse(s.IMU_DELAY, step[s.IMU_DELAY[0]] ** 2 + 1e-12)
         self._R_rect_imu = rotation(self._x[s.MOUNTING]) @ self._R_rect_imu
         self._x[s.MOUNTING] = 0
 

@@ -18,6 +18,7 @@ INERTIAL = 2  # the streams are LEFT, RIGHT and this
 SEAM_US = 10_000  # between two stretches of a clock, so that the other sensors' stretches do not overlap either
 NUDGE_US = 1000  # an event that a change of the offset makes this late is moved up, not dropped
 LEAST_HOST_OFFSET_US = 5000  # below this, a driver's delay hides which clock an IMU is on
+SUSPECT_US = 20_000  # two drivers' least delays differ by less than this
 ADVICE = {
     "outside": "lie outside the sensor; check the sensor's size, and that pixels count from 0",
     "backward": f"come over {DISORDER_US // 1000} ms late; check the sensor's driver",
@@ -222,9 +223,18 @@ class Synchroniser:
             for a, b in ((left.header_clock, right.header_clock), (left.arrival_clock, right.arrival_clock)):
                 if a.known and b.known:
                     hints_us = [a.offset_us - b.offset_us + left.lead_us, *hints_us]
+                    self._note_suspicion(hints_us[0] - right.lead_us, watch)
                     break
             watch.tick(self.done_us, [hint_us - self._gross_us for hint_us in hints_us])
             self._follow_watch(self.done_us)
+
+    def _note_suspicion(self, ahead_us: int, watch: StereoWatch) -> None:
+        """Names an offset that the packets' times suggest, for as long as the motion lets the events show none."""
+        self._notes.pop("suspicion", None)
+        if watch.undecided and not watch.settled and abs(ahead_us) > SUSPECT_US:
+            what = f"going by the packets' times, {describe_offset(ahead_us)}, which would make the scale wrong"
+            advice = f"motion along the baseline cannot show it, so tilt the rig up and down, or {SYNC_ADVICE}"
+            self._notes["suspicion"] = Finding("time_offset", f"{what}; {advice}")
 
     def _follow_watch(self, now_us: int) -> None:
         line = self.watch.line if self.watch else Line()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import event_files as files
 import numpy as np
@@ -14,6 +14,7 @@ from esvo_py.io.recording import open_in_memory
 from esvo_py.numerics.geometry import rotation, transform
 from esvo_py.ros.intake import Intake
 from esvo_py.settings import Settings
+from esvo_py.simulation.paths import hover
 from esvo_py.simulation.simulation import START_US
 from esvo_py.sync.queues import join
 
@@ -46,9 +47,9 @@ def read(left, right, rig=None, **span):
     return found, recording.clock_summary, {finding.kind: finding.message for finding in recording.findings}
 
 
-def live(left, right, delay_us=0):
+def live(left, right, delay_us=0, rig=None):
     """A driver's packets every 2 ms. The right ones are sent by their stamps less `delay_us`."""
-    intake = Intake(scenarios.recording()[0].rig, Settings(), Counter())
+    intake = Intake(rig or scenarios.recording()[0].rig, Settings(), Counter())
     for side in (LEFT, RIGHT):
         intake.attach(side, files.PACKET_TYPE)
     ends_us, paired = np.arange(left["t"][0] + 2000, left["t"][-1], 2000), []
@@ -133,3 +134,13 @@ def test_a_robot_gets_the_same_corrections(offset_us, inverted):
     assert [finding.kind for finding in intake.offset_finding()] == ["time_offset", "polarity"][: 1 + inverted]
     assert np.mean(paired[-200:]) > 0.95
     assert (intake.run > 0) == inverted  # a map made before so large a correction is dropped
+
+
+def test_an_offset_that_a_rail_hides_is_named_from_the_packets_times():
+    rail = partial(hover, reach=(0, 1.5, 0), reach_hz=0.06, turn_deg=(0, 0, 0))
+    simulation, chunks = scenarios.recording(path=rail, seconds=3)
+    left, right, _ = files.gather(chunks)
+    assert live(left, right, rig=simulation.rig)[0].offset_finding() == []
+    (finding,) = live(left, files.shifted(right, 60_000), 60_000, simulation.rig)[0].offset_finding()
+    assert "ms ahead" in finding.message
+    assert "cannot show it" in finding.message
