@@ -55,6 +55,7 @@ def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording)
         stage_seconds=pipeline.stage_seconds,
         clocks=recording.clock_summary,
         dropped=pipeline.surfaces.dropped,
+        hot_pixels=pipeline.surfaces.hot_pixels,
         imu_in_use=pipeline.tracker.imu_in_use,
         misalignment_px=pipeline.mapper.misalignment_px,
         calibration={"estimated": to_kalibr(pipeline.mapper.estimated_rig)},

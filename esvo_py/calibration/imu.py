@@ -106,7 +106,7 @@ class ImuCheck:
 def delay_findings(delay_s: float) -> list[Finding]:
     """Names a large offset of the IMU's clock, as it is estimated."""
     what = f"the IMU's clock is about {abs(delay_s) * 1e3:.0f} ms {'ahead of' if delay_s > 0 else 'behind'}"
-    advice = f"add {delay_s:.3f} to timeshift_cam_imu, so that its samples are used from the start"
+    advice = f"add {delay_s:.3f} to timeshift_cam_imu, or measure it with `esvo calibrate`, so that it is used fully"
     found = Finding("imu_delay", f"{what} the cameras' and was corrected where it could be; {advice}")
     return [found] if abs(delay_s) > NAMED_DELAY_S else []
 

@@ -20,7 +20,7 @@ from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Rig
 
-DIAGNOSIS_US = 8_000_000  # of the recording are run through the stages
+DIAGNOSIS_S = 20.0  # of the recording are run through the stages, unless a duration is given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,14 +76,14 @@ def _describe_recording(recording: Recording, args: argparse.Namespace) -> dict[
         {"name": name, "width": size and size[0], "height": size and size[1], "events": 0, "on": 0} | _no_span()
         for name, size in zip(recording.names, recording.sizes)
     ]
-    imu = {"samples": 0} | _no_span()
+    imu, diagnosis_s = {"samples": 0} | _no_span(), args.duration or DIAGNOSIS_S
     chunks = recording.chunks(args.start, args.duration) if recording.has_events else ()
     for chunk in tqdm(chunks, unit=" chunks", leave=False, disable=None, delay=2):
         for stream, events in zip(streams, (chunk.left, chunk.right)):
             _count(stream, "events", events)
             stream["on"] += int(np.count_nonzero(events["p"]))
         _count(imu, "samples", chunk.imu)
-        if pipeline and chunk.until_us < recording.first_us + args.start * 1e6 + DIAGNOSIS_US:
+        if pipeline and chunk.until_us <= recording.first_us + (args.start + diagnosis_s) * 1e6:
             for _ in pipeline.process(chunk):
                 pass
     truth, poses = recording.poses(), {"poses": 0} | _no_span()
@@ -99,6 +99,7 @@ def _describe_recording(recording: Recording, args: argparse.Namespace) -> dict[
         "calibration": _describe_rig(rig) if rig else None,
         "calibration_source": str(args.calibration or recording.rig_source),
         "clocks": recording.clock_summary,
+        "hot_pixels": pipeline.surfaces.hot_pixels if pipeline else {},
         "findings": notes + [asdict(finding) for finding in findings],
     }
 
@@ -122,7 +123,7 @@ def _rig_lines(rig: dict[str, Any]) -> list[str]:
         *(f"{side:9} {lens.format(**rig[side])}" for side in ("left", "right")),
         f"baseline  {rig['baseline_m']:.5f} m, cameras turned by {rig['turn_deg']:.1f} degrees",
         f"depth     {rig['focal_times_baseline']:.1f} m at 1 px of disparity",
-        f"mounting  of the IMU is {'given' if rig['imu'] else 'not given, so no IMU is used'}",
+        f"mounting  of the IMU is {'given' if rig['imu'] else 'not given, so it is found from the motion'}",
     ]
 
 
@@ -136,6 +137,8 @@ def _recording_lines(about: dict[str, Any]) -> list[str]:
     if about["calibration"]:
         lines += ["", f"from      {about['calibration_source']}", *_rig_lines(about["calibration"])]
     lines += ["", *(f"{finding['kind']}: {finding['message']}" for finding in about["findings"])]
+    for side, pixels in about["hot_pixels"].items():
+        lines += [f"hot pixels of the {side} camera, as x,y: {' '.join(f'{x},{y}' for x, y in pixels)}"] * bool(pixels)
     if len(about["streams"]) < 2:
         lines.append("Odometry needs two cameras; give the right one's file with --right.")
     elif not about["calibration"]:

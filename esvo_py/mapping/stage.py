@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from esvo_py.calibration.alignment import Survey, misalignment_findings, turned_rig
+from esvo_py.calibration.poses import PoseCheck
 from esvo_py.data import (
     FRAME_US,
     SLICE_US,
@@ -51,7 +52,7 @@ class Mapper:
         self._changes: list[tuple[int, Array]] = []  # of T_world_odom, since the last keyframe
         self._epoch = self._gaps = self._resurvey_us = 0
         self._posed: tuple[Frame, State, Poses] | None = None  # what the last frame's view is made of
-        self._survey = Survey()
+        self._survey, self._pose_check = Survey(), PoseCheck()
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
@@ -80,6 +81,8 @@ class Mapper:
         tracked = [m for m in motions if last.state == m.state == State.TRACKING and m.epoch == last.epoch]
         if tracked and not self.depth_stage.makes_cloud:
             correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in tracked})
+            if has_edges and self._poses == "given":
+                self._pose_check.add(last.twist, self._block.edges["rho"], self._block.proven)
             if self._block.keyframe:
                 self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
                 self._hand_out(self._block.keyframe)
@@ -125,6 +128,8 @@ class Mapper:
     @property
     def findings(self) -> list[Finding]:
         """What is wrong with the rig."""
+        if misfit := self._pose_check.findings:  # what is estimated under such poses means nothing
+            return self._survey.findings + misfit
         found = self._survey.findings + self._block.window.inertial.findings
         if self._gaps:
             what = f"the old map was not found again after {self._gaps} loss(es) of tracking"

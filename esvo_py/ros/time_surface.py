@@ -128,7 +128,7 @@ class TimeSurfaceNode(EsvoNode):
     def finish(self, results: ResultsWriter) -> None:
         results.note(stage_seconds={"surface": self.stage_seconds})
         if self._intake:
-            results.note(dropped=self._intake.surfaces.dropped)
+            results.note(dropped=self._intake.surfaces.dropped, hot_pixels=self._intake.surfaces.hot_pixels)
         if self._intake and not self.parameters.recording:
             results.note(clocks=self._intake.clock_summary)
         if self._rig and not self.parameters.recording:

@@ -87,6 +87,10 @@ class CameraSurface:
         self._frame_slices, self._frame_noise = self._frame_slices + 1, self._frame_noise + self._stride * noise
         return rows, self._stride * np.array([len(kept), noise, flicker])
 
+    def hot_list(self) -> list[list[int]]:
+        """The x and y of each pixel that is flagged as hot now."""
+        return [[x, y] for y, x in np.argwhere(self._stamps & kernels.HOT).tolist()]
+
     def repeats(self, other: "CameraSurface") -> bool:
         """Whether both have just had the very same events, as when one topic is given for both cameras."""
         return len(self._picked) == len(other._picked) > 20 and np.array_equal(self._picked, other._picked)

@@ -65,12 +65,19 @@ class TimeSurfaces:
         }
 
     @property
+    def hot_pixels(self) -> dict[str, list[list[int]]]:
+        """Each camera's hot pixels as x and y on the sensor, for a driver's mask."""
+        return {side: camera.hot_list() for side, camera in zip(("left", "right"), self._cameras)}
+
+    @property
     def findings(self) -> list[Finding]:
         """What is wrong with the pixels or the light."""
         found = []
         if hot := sum(camera.hot_pixels for camera in self._cameras):
             found.append(
-                Finding("hot_pixels", f"{hot} hot pixels are ignored; mask them in the driver if they are many")
+                Finding(
+                    "hot_pixels", f"{hot} hot pixels are ignored; `esvo info` and summary.json list them for a mask"
+                )
             )
         if self._flickering_slices > 10**6 // SLICE_US // 4:
             advice = "it is filtered out, but steady lamps or the camera's anti-flicker filter would do better"

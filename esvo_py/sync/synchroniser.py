@@ -231,7 +231,7 @@ class Synchroniser:
     def _note_suspicion(self, ahead_us: int, watch: StereoWatch) -> None:
         """Names an offset that the packets' times suggest, for as long as the motion lets the events show none."""
         self._notes.pop("suspicion", None)
-        if watch.undecided and not watch.settled and abs(ahead_us) > SUSPECT_US:
+        if watch.sideways and not watch.settled and abs(ahead_us) > SUSPECT_US:
             what = f"going by the packets' times, {describe_offset(ahead_us)}, which would make the scale wrong"
             advice = f"motion along the baseline cannot show it, so tilt the rig up and down, or {SYNC_ADVICE}"
             self._notes["suspicion"] = Finding("time_offset", f"{what}; {advice}")

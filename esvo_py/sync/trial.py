@@ -44,14 +44,11 @@ class Trial:
         self.row_shifts = self.row_shifts or tuple(best_row_shift(left, image, pixels) for image in images)
         self.add(*(compare(left, image, pixels, shift) for image, shift in zip(images, self.row_shifts)))
 
-    @property
-    def undecidable(self) -> bool:
-        """Whether the images match as they are while they move along the rows, where a delay looks like a depth."""
-        return self.sideways > TRIAL_SNAPSHOTS / 2 and not self.invert and self._matches(False, least=LEAST_SCORE)
-
     def won(self, in_use: Line) -> bool:
         """Whether the images match with it, clearly more patches got better than worse, and by enough."""
-        if self.undecidable or not self._matches(proposed=True):
+        if self.sideways > TRIAL_SNAPSHOTS / 2 and not self.invert and self._matches(proposed=False, least=LEAST_SCORE):
+            return False  # the images match either way, and a delay would only look like another depth
+        if not self._matches(proposed=True):
             return False
         ratios = np.concatenate(self.ratios)
         if in_use.offset_us and not self.searched:  # the clocks are known to differ, so any gain will do

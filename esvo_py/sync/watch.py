@@ -53,7 +53,7 @@ class StereoWatch:
         self.agreed = False  # whether the cameras have matched well under the present corrections
         self.settled = False  # whether the offset is also known to be small
         self.upheavals = 0  # corrections so large that a map made before them is wrong
-        self.undecided = False  # whether the motion kept the latest trial from showing anything
+        self.sideways = False  # whether the image last moved along its rows, which hides an offset
         self.tried_us = NEVER  # when the latest trial ended
         self._now_us = self._due_us = self._eager_until_us = NEVER
         self._counts, self._strides, self._newest_us = [0, 0], [1, 1], [self._now_us] * 2
@@ -158,6 +158,7 @@ class StereoWatch:
 
         present = compare(left, right, pixels)
         self.scores.append(present.score)
+        self.sideways = present.sideways
         self.agreed |= present.score >= SOUND_SCORE
         self.settled &= present.score >= USABLE_SCORE
         if present.score >= USABLE_SCORE:
@@ -221,7 +222,7 @@ class StereoWatch:
 
     def _conclude(self, trial: Trial) -> None:
         self._trial, won = None, trial.won(self.line)
-        self.tried_us, self.undecided = self._now_us, trial.undecidable
+        self.tried_us = self._now_us
         if abs(shift_px := trial.row_shift(won)) > LINEAR_PX:  # less is left to the fit
             self._start_fit_again(shift_px)
         if won:

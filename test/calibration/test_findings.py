@@ -6,9 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scenarios import WAVED, play, recording
+from scipy.spatial.transform import Rotation
 
 from esvo_py.data import State
-from esvo_py.numerics.geometry import rotation, rotation_vector, transform
+from esvo_py.numerics.geometry import R_BODY_OPTICAL, rotation, rotation_vector, transform
+from esvo_py.pipeline import Pipeline
+from esvo_py.tracking.given import GivenPoses
 
 
 def message(run, kind):
@@ -48,3 +51,22 @@ def test_a_baseline_that_the_imu_contradicts_is_named_with_the_factor(factor):
     assert run.findings - {"hot_pixels"} == (set() if factor == 1 else {"baseline"})
     if factor != 1:
         assert float(re.search(r"([\d.]+) times", message(run, "baseline"))[1]) == pytest.approx(factor, rel=0.12)
+
+
+@pytest.mark.parametrize("fault", ["none", "inverted", "scalar first", "body axes", "millimetres", "late"])
+def test_given_poses_that_the_events_do_not_fit_are_named(fault):
+    simulation, chunks = recording(**WAVED)
+    t, position, turn = simulation.truth[:, 0], simulation.truth[:, 1:4], Rotation.from_quat(simulation.truth[:, 4:])
+    columns = {
+        "none": (t, position, turn.as_quat()),
+        "inverted": (t, -turn.inv().apply(position), turn.inv().as_quat()),
+        "scalar first": (t, position, np.roll(turn.as_quat(), 1, axis=1)),
+        "body axes": (t, position, (turn * Rotation.from_matrix(R_BODY_OPTICAL.T)).as_quat()),
+        "millimetres": (t, 1000 * position, turn.as_quat()),
+        "late": (t + 0.5, position, turn.as_quat()),
+    }
+    pipeline = Pipeline(simulation.rig, poses=GivenPoses.from_rows(np.column_stack(columns[fault])))
+    assert [step for chunk in chunks for step in pipeline.process(chunk)]
+    assert {finding.kind for finding in pipeline.findings} - {"hot_pixels"} == (
+        set() if fault == "none" else {"poses_misfit"}
+    )
