@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from esvo_py.data import EVENT, SLICE_US, Array
+from esvo_py.data import EVENT, FRAME_US, SLICE_US, Array
 from esvo_py.rig import Rig
 from esvo_py.surface import kernels
 from esvo_py.surface.kernels import FLAG_BITS, TILE_PX
@@ -24,6 +24,7 @@ LEAST_COUNTED_SHARE = 0.25  # which bounds the work that busy tiles cause
 
 # In a flood of events (a slice), flicker is only probed for now and then, until it turns out to be a good part of it.
 FLOOD, FLOOD_FLICKER, PROBE_US, PROBE_EVERY_US = 15_000, 0.2, 30_000, 250_000
+LEAST_IN_STEP = 0.2  # a lamp turns its pixels on together, and off together; passing stripes do both at every moment
 
 
 class CameraSurface:
@@ -47,6 +48,7 @@ class CameraSurface:
         self._origin_us = self._hot_check_us = -(2**62)
         self.waiting: list[Array] = []
         self._picked, self._stride, self._flickers = np.empty(0, EVENT), 1, False
+        self._stripes = False  # whether what seems to flicker is a texture that passes at the mains' rate
         self.hot_pixels = 0
 
     def absorb(self, t_us: int, most: int) -> int:
@@ -80,6 +82,10 @@ class CameraSurface:
 
     def sample(self, t_us: int, most: int) -> tuple[Array, Array]:
         """Up to `most` denoised events as a Slice holds them, and estimated counts of good, noise and flicker ones."""
+        if t_us % FRAME_US == 0 and (self._flickers or self._stripes):
+            self._stripes = self._in_step() < LEAST_IN_STEP
+        if self._stripes:
+            self._stamps &= ~kernels.FLICKER
         kept, noise, flicker = denoise(self._picked, self._origin_us, self._stamps, self.background.windows_us)
         self._flickers = flicker > FLOOD_FLICKER * (len(kept) + noise)
         rows, counts = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
@@ -103,6 +109,13 @@ class CameraSurface:
         noise_hz = rate_hz * (1 - on_share), rate_hz * on_share
         kernels.render(self._stamps, t_us - self._origin_us, self._decays_us, noise_hz, self._image)
         return kernels.rectify(self._image, self._sources)
+
+    def _in_step(self) -> float:
+        """How far one polarity outnumbers the other in each millisecond's flickering events, from 0 to 1."""
+        pixels = self._picked["y"].astype(int) * self._stamps.shape[1] + self._picked["x"]
+        events = self._picked.compress(self._stamps.take(pixels, mode="clip") & kernels.FLICKER)
+        excess = np.bincount(events["t"] % SLICE_US // 1000, 2.0 * events["p"] - 1)
+        return float((np.abs(excess).sum() + 1) / (len(events) + 1))
 
     def _adapt(self) -> None:
         """Sets the decays and the busy tiles' allowance from the events since the last frame."""

@@ -73,12 +73,23 @@ def test_flicker_is_filtered_and_named(hertz):
     assert [finding.kind for finding in surfaces.findings] == ["flicker"]
 
 
+@pytest.mark.parametrize("hertz", [100, 120])
+def test_stripes_that_pass_as_often_as_a_lamp_flickers_are_kept(hertz):
+    edges, x = np.arange(hertz)[:, None, None], np.arange(20, 100)[:, None]
+    stripes = events((edges + x / 8) * 5e5 / hertz, x, np.arange(30, 40), edges % 2)  # 8 px wide
+    surfaces, slices, frames = run(stripes, 500_000)
+    assert min(len(piece.left) for piece in slices[15:]) > 500
+    assert frames[-1].left[35, 25:95].any()
+    assert not surfaces.findings
+
+
 def test_a_hot_pixel_is_masked_even_on_an_edge():
     hot = events(np.arange(0, 700_000, 1000), 50, 40, 1)
     stream = np.sort(np.concatenate([hot, sweep(1, 600_000)]), order="t").astype(EVENT)
     surfaces, slices, _ = run(stream, 700_000)
     assert not any((np.rint(piece.left[:, :2]) == (50, 40)).all(1).any() for piece in slices[60:])
     assert surfaces.findings[0].message.startswith("2 hot pixels")
+    assert surfaces.hot_pixels == {"left": [[50, 40]], "right": [[50, 40]]}
 
 
 def test_a_burst_is_thinned_where_it_is_dense():
