@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from esvo_py.data import EVENT, LEFT, RIGHT, Array, Finding
+from esvo_py.data import EVENT, LEFT, RIGHT, SLICE_US, Array, Finding
 from esvo_py.errors import CalibrationError
 from esvo_py.io import encodings
 from esvo_py.io.messages import ARRAY, CLOUD, CLOUD_TYPE, LAYOUTS, PACKET_ENCODINGS, EventDecoder
@@ -129,6 +129,14 @@ class Intake:
             yield Parcel(self.run, t_us, piece, stamp_ns, arrivals), framed
         if watch and watch.upheavals > upheavals and not trusted:
             self.reset()
+
+    @property
+    def slice_due_ns(self) -> int:
+        """When, by the system clock, a driver's packets should close the next slice; 0 if that is not known."""
+        if self._pacer.until_us is None or not self._synchroniser.watch:  # the player sends whole slices
+            return 0
+        arrival_us = min(camera.arrival_us or 0 for camera in self._synchroniser.sensors[:INERTIAL])
+        return 1000 * (arrival_us + SLICE_US - self._pacer.until_us % SLICE_US)
 
     def offset_finding(self) -> list[Finding]:
         """What is wrong with the sensors' clocks and with the pair, and has been corrected if it can be."""

@@ -9,7 +9,7 @@ import numpy as np
 from sensor_msgs.msg import CameraInfo, Image, Imu
 from std_srvs.srv import Trigger
 
-from esvo_py.data import IMU, LEFT, RIGHT, Array, Finding
+from esvo_py.data import IMU, LEFT, RIGHT, SLICE_US, Array, Finding
 from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.io.calibration import load_rig, rig_from_camera_infos, to_kalibr
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, decode_imu
@@ -24,6 +24,7 @@ from esvo_py.ros.timing import Budget
 from esvo_py.ros.wire import Parcel, Setup, unpack
 
 SILENT_S = 0.5
+EARLY_NS = 2_000_000  # before a slice closes, the packets that have gathered are decoded, so they add no latency
 
 
 class TimeSurfaceNode(EsvoNode):
@@ -103,6 +104,9 @@ class TimeSurfaceNode(EsvoNode):
                 self._publish(replace(frame, resets=self._resets))
         if packets:
             self._budget.spent(sum(len(raw) for *_, raw in packets), time.monotonic() - began_s)
+        # A driver sends up to 1000 packets a second. Waking for each would cost more than decoding it.
+        if 0 < (rest_ns := intake.slice_due_ns - EARLY_NS - time.time_ns()) < 1000 * SLICE_US:
+            time.sleep(rest_ns / 1e9)
 
     def ready(self) -> bool:
         return len(self._inboxes) == 2
