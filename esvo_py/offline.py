@@ -36,8 +36,8 @@ def process(
 def _write_step(results: ResultsWriter, pipeline: Pipeline, step: Step) -> None:
     for motion in step.motions:
         results.add_motion(motion)
-    if step.frame and results.wants_depth(step.frame.t_us):
-        depth = pipeline.mapper.depth()
+    if step.frame and (results.saves_depth or results.wants_frame(step.frame.t_us)):
+        depth = pipeline.mapper.depth() if results.saves_depth else pipeline.mapper.depth_stage.preview()
         results.add_frame(step.frame, depth)
         if depth and step.view:
             results.add_depth(depth, step.view.T_world_rect, pipeline.rig.rectified)

@@ -19,7 +19,9 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 
 POINTS_PER_IMAGE = 5000  # in a cloud: about as many as the block mapper has landmarks
-EARLIER_VIEWS = 2  # motion is judged over this many frames, 100 ms, in which a slow walker crosses a few pixels
+# Motion is judged against the second of the earlier views: 100 ms ago, in which a slow walker crosses a few pixels.
+# The first one after a start will not do, as the still world's edges have not all fired by then.
+EARLIER_VIEWS = 3
 UNPOSED = State.WAITING, State.LOST
 
 
@@ -75,13 +77,17 @@ class DepthStage:
             self._image = self._seen_movers().join(still)
         return self._image
 
+    def preview(self) -> DepthImage | None:
+        """For the report's pictures. Under way it leaves out what moves, which costs ten times the rest."""
+        return self._still_image(self._views[-1]) if self._views and self._views[-1].poses else self.image()
+
     def seen_points(self) -> Array:
         """A sample (n, 3) of the measured pixels of `image`, in the rectified left camera's frame."""
         image = self.image()
         return measured_points(image, self._rectified, POINTS_PER_IMAGE) if image else np.empty((0, 3))
 
     def _seen_movers(self) -> Movers:
-        self._movers.look(self._views[-1], self._views[0] if len(self._views) > 1 else None)
+        self._movers.look(self._views[-1], self._views[1] if len(self._views) > 2 else None)
         return self._movers
 
     def _still_image(self, view: MapView) -> DepthImage | None:

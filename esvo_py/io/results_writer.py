@@ -96,9 +96,14 @@ class ResultsWriter:
         """Writes a slice's pose, state and quality."""
         self._poses.add(motion)
 
-    def wants_depth(self, t_us: int) -> bool:
-        """Whether the depth image of this time would be kept, so that the others need not be drawn."""
-        return self._save_depth or self._moments.wants(t_us)
+    @property
+    def saves_depth(self) -> bool:
+        """Whether `add_depth` keeps its images."""
+        return self._save_depth
+
+    def wants_frame(self, t_us: int) -> bool:
+        """Whether `add_frame` would keep the frame of this time, so that depth need not be drawn for the others."""
+        return self._moments.wants(t_us)
 
     def add_frame(self, frame: Frame, depth: DepthImage | None) -> None:
         """Offers a frame and its depth for the report."""

@@ -64,7 +64,8 @@ class DepthWorker:
         watched = [publisher.get_subscription_count() for publisher in (self._depth, self._confidence, self._points)]
         with self.busy:
             stage.step(view)
-            depth = stage.image() if any(watched) or (results and results.wants_depth(frame.t_us)) else None
+            depth = stage.image() if any(watched) or (results and results.saves_depth) else None
+            shown = (depth or stage.preview()) if results and results.wants_frame(frame.t_us) else None
         if self.navigation and view:
             self.navigation.publish(setup, stage, frame, view, outputs.grid_frame)
         self.seconds += time.thread_time() - began_s
@@ -79,6 +80,6 @@ class DepthWorker:
             self._info.publish(cdr.camera_info(frame.stamp_ns, setup.rect_frame, rectified.size, rectified.K))
         if results:
             with self._node.saving():
-                results.add_frame(frame.content, depth)
+                results.add_frame(frame.content, shown)
                 if depth and view:
                     results.add_depth(depth, view.T_world_rect, rectified)
