@@ -120,8 +120,8 @@ class TrackingNode(Follower):
         if not (self._anchor and self._anchor.epoch and edge_map.provisional):
             return edge_map
         last, T_left_rect = self._anchor, setup.rig.rectified.T_left_rect
-        T_odom_rect = last.T_odom_left @ T_left_rect
-        return replace(edge_map, T_odom_rect=T_odom_rect, T_world_odom=last.T_world_odom, epoch=last.epoch)
+        edge_map = replace(edge_map, T_odom_rect=last.T_odom_left @ T_left_rect, odom_covariance=last.covariance)
+        return replace(edge_map, T_world_odom=last.T_world_odom, epoch=last.epoch)
 
     def _step(self, setup: Setup, parcel: Parcel) -> None:
         self.dropped["shed slices"] += self.follow(setup, parcel, SLICE_US)
@@ -149,7 +149,9 @@ class TrackingNode(Follower):
             self._topics.publish(setup, parcel.stamp_ns, standing_in(motion.t_us, last), last)
             return
         count = last.reset_count + (motion.epoch != last.epoch)  # after a fresh start, some of the way may be missing
-        self._anchor = Anchor(motion.T_odom_left, motion.T_world_odom, motion.epoch, last.T_zeroed_odom, count)
+        self._anchor = Anchor(
+            motion.T_odom_left, motion.T_world_odom, motion.epoch, last.T_zeroed_odom, count, motion.pose_covariance
+        )
         self._topics.publish(setup, parcel.stamp_ns, motion, self._anchor)
         delays = [time.time_ns() - arrival_ns for arrival_ns in parcel.arrivals_ns]
         self._latencies["closing packet"].add(delays[-1:])

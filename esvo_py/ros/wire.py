@@ -62,6 +62,7 @@ class Anchor:
     epoch: int  # of the last pose; 0 before the first
     T_zeroed_odom: Array  # into the odom frame that is published, which the service `zero_odometry` moves
     reset_count: int  # how often odometry has been zeroed or has started afresh
+    covariance: Array | None = None  # (6, 6) of the last pose
 
 
 CLASSES: dict[str, Any] = {

@@ -34,6 +34,7 @@ class Pacer:
             self.until_us = max(min(ends_us), newest_us - MAX_LEAD_US, self.until_us)
         elif paired:
             first_us = max(min(camera.next_us, camera.newest_us) for camera in synchroniser.sensors[:INERTIAL])
+            first_us -= first_us % SLICE_US  # the first slice is whole for both cameras, as it is offline
             self.until_us = max(min(ends_us), newest_us - MAX_LEAD_US)
             synchroniser.skip(min(max(first_us, self.until_us - 2 * DISORDER_US), self.until_us))
         else:  # nothing starts without a pair, and nothing may pile up

@@ -271,6 +271,11 @@ def test_poses_go_on_while_one_camera_is_silent(robot, cameras, odometry):
 
 @pytest.mark.parametrize("name", ["time_surface", "tracking", "mapping"])
 def test_a_killed_node_is_replaced(robot, cameras, parameters, odometry, name):
+    def position_variance():
+        robot.until(lambda: quality(robot)["state"] == "tracking")
+        return min(sum(message.pose.covariance[:15:7]) for message in robot.more(odometry, 20))
+
+    variance = position_variance()
     robot.stop(name, signal.SIGKILL)
     cameras.sending = [name != "tracking"] * 2  # or its first poses could go out before it has found the listener
     robot.start(name, **parameters)
@@ -278,6 +283,8 @@ def test_a_killed_node_is_replaced(robot, cameras, parameters, odometry, name):
     cameras.sending = [True, True]
     now_ns = time.time_ns()
     robot.until(lambda: nanoseconds(odometry[-1].header.stamp) > now_ns)
+    robot.more(odometry, 5)
+    assert name != "tracking" or position_variance() > 0.9 * variance  # a new tracker is no surer than the old one
 
 
 def test_a_depth_method_that_never_returns_delays_no_map(robot, cameras, parameters, odometry):
