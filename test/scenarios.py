@@ -6,13 +6,14 @@ from functools import cache, partial
 import numpy as np
 from scipy.spatial.transform import Rotation, Slerp
 
-from esvo_py.data import State
+from esvo_py.data import EVENT, State
 from esvo_py.evaluation.trajectory import score_trajectory
 from esvo_py.numerics.geometry import quaternion
 from esvo_py.pipeline import Pipeline
 from esvo_py.simulation.paths import hover
 from esvo_py.simulation.sequences import DAVIS240, Sequence
 from esvo_py.simulation.simulation import START_US, Simulation
+from esvo_py.sync.queues import join
 
 SMALL = Sequence(DAVIS240, seconds=4, frames_per_s=150)
 # Changes to it: a rig that is waved as for a calibration, with its IMU askew.
@@ -34,6 +35,19 @@ def _rendered(changes):
 def recording(**changes):
     """The simulation of SMALL with these changes, and its chunks; each is rendered once."""
     return _rendered(tuple(changes.items()))
+
+
+def looped_packets(chunks, seconds):
+    """[left, right] for each millisecond, in µs from 0: forth and back, so that it repeats seamlessly."""
+    streams = []
+    for side in ("left", "right"):
+        forth = join([getattr(chunk, side) for chunk in chunks])
+        forth["t"] -= START_US
+        back = np.array(forth[::-1], EVENT)
+        back["t"], back["p"] = 2 * seconds * 10**6 - 1 - back["t"], 1 - back["p"]
+        both = join([forth, back])
+        streams.append(np.split(both, both["t"].searchsorted(np.arange(1, 2000 * seconds) * 1000)))
+    return list(zip(*streams))
 
 
 @dataclass

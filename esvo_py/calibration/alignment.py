@@ -28,6 +28,7 @@ FAULTS = {
     "camera has turned sideways by degrees since it was calibrated",
     "mirrored": "the two views do not match, so there is no pose: one image is mirrored or upside down; undo that in "
     "the driver, or calibrate with it",
+    "polarity": "one camera's polarity seems inverted, so there is no pose until that is undone",
     "unmatched": "the two views do not match, so there is no pose: the calibration may be another rig's, a camera may "
     "have been knocked, an image may be mirrored, a lens may be covered or out of focus, or the cameras' clocks may be "
     "far apart",
@@ -60,7 +61,10 @@ class Survey:
         agreement, null = _agreement(score), 0.0
         if agreement < SURE_AGREEMENT or not self.passed:
             null = max(_agreement(_match(other, pixels, 0)[matching.SCORE]) for other in _flipped(frame))
-        if null > max(OVER_NULL * agreement, SURE_AGREEMENT):
+        better = max(OVER_NULL * agreement, SURE_AGREEMENT)
+        if not self.passed and _inverted_agreement(frame, pixels, round(shift_px)) > better:
+            self._strike("polarity")  # a thin line would match, with its two edges exchanged and the wrong depth
+        elif null > better:
             self._strike("mirrored")
         elif agreement > min(OVER_NULL * null, SURE_AGREEMENT):
             if not self.passed and clear.sum() >= FEWEST_MATCHES and np.mean(disparity[clear] < -1) > BEHIND_SHARE:
@@ -72,12 +76,16 @@ class Survey:
         elif len(pixels) == PROBES:  # with fewer edges than that, the patches may be noise
             # A flip about the sensor's middle also moves the principal point, and so the rows.
             best = max(_agreement(_best_rows(other, pixels)[1][matching.SCORE]) for other in _flipped(frame))
-            self._strike("mirrored" if best > max(OVER_NULL * agreement, SURE_AGREEMENT) else "unmatched")
+            self._strike("mirrored" if best > better else "unmatched")
 
     def _strike(self, fault: str) -> None:
         self._strikes = min(self._strikes + 1, STRIKES)
         if self._strikes == STRIKES:
             self.passed, self._fault = False, fault
+
+
+def _inverted_agreement(frame: Frame, pixels: Array, shift: int) -> float:
+    return _agreement(_match(replace(frame, right=-frame.right), pixels, shift)[matching.SCORE])
 
 
 def _flipped(frame: Frame) -> list[Frame]:

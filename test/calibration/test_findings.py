@@ -31,6 +31,15 @@ def test_mirrored_views_are_named_and_give_no_pose(axes):
     assert run.share(State.WAITING) == 1
 
 
+def test_an_inverted_camera_gives_no_pose_until_the_synchroniser_has_undone_it():
+    simulation, chunks = recording()
+    inverted = [replace(chunk, right=chunk.right.copy()) for chunk in chunks[:10]]
+    for chunk in inverted:
+        chunk.right["p"] ^= 1
+    run = play(simulation, inverted)
+    assert (run.findings - {"hot_pixels"}, run.share(State.WAITING)) == ({"polarity"}, 1)
+
+
 @pytest.mark.parametrize("yaw_deg", [-1, 0.6])
 def test_a_yawed_camera_is_measured_and_corrected(yaw_deg):
     simulation, chunks = recording()

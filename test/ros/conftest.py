@@ -12,8 +12,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scenarios import looped_packets
 
-from esvo_py.data import EVENT
 from esvo_py.io.results import read_poses
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Rig
@@ -21,8 +21,7 @@ from esvo_py.ros.graph import command, private_environment
 from esvo_py.ros.main import choose_dds_profile
 from esvo_py.simulation.folder import CALIBRATION, POSES, bag_path, write_simulation
 from esvo_py.simulation.sequences import DAVIS240, SEQUENCES
-from esvo_py.simulation.simulation import START_US, Simulation
-from esvo_py.sync.queues import join
+from esvo_py.simulation.simulation import Simulation
 
 SECONDS = 3
 
@@ -33,7 +32,7 @@ class Recorded:
     calibration: Path
     rig: Rig
     truth: np.ndarray
-    packets: list  # [left, right] for each millisecond, in µs from 0: forth and back, so that it repeats seamlessly
+    packets: list  # see `looped_packets`
 
 
 @pytest.fixture(scope="session")
@@ -43,18 +42,10 @@ def recorded(tmp_path_factory):
     chunks = list(simulation.chunks())
     simulation.chunks = lambda: iter(chunks)
     write_simulation(simulation, folder)
-    streams = []
-    for side in ("left", "right"):
-        forth = join([getattr(chunk, side) for chunk in chunks])
-        forth["t"] -= START_US
-        back = np.array(forth[::-1], EVENT)
-        back["t"], back["p"] = 2 * SECONDS * 10**6 - 1 - back["t"], 1 - back["p"]
-        both = join([forth, back])
-        streams.append(np.split(both, both["t"].searchsorted(np.arange(1, 2000 * SECONDS) * 1000)))
     pipeline = Pipeline(simulation.rig)  # so that the nodes find every kernel compiled
     for _ in (step for chunk in chunks[:15] for step in pipeline.process(chunk)):
         pipeline.mapper.depth()
-    packets = list(zip(*streams))
+    packets = looped_packets(chunks, SECONDS)
     return Recorded(bag_path(folder), folder / CALIBRATION, simulation.rig, read_poses(folder / POSES), packets)
 
 

@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import time
-from array import array
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +14,7 @@ import pytest
 pytest.importorskip("event_camera_msgs.msg", reason="scripts/messages builds it")
 
 from diagnostic_msgs.msg import DiagnosticArray
-from event_camera_msgs.msg import EventPacket
+from live_cameras import Cameras
 from nav_msgs.msg import Odometry
 from nav_msgs.msg import Path as Trail
 from rcl_interfaces.srv import DescribeParameters, SetParameters
@@ -30,11 +29,9 @@ from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.ros.frames import Tree, matrix_of, mounted, nanoseconds
 from esvo_py.ros.graph import command
 from esvo_py.ros.main import BAD_INPUT
-from esvo_py.ros.node import ALL_LATCHED, LATCHED, best_effort
+from esvo_py.ros.node import ALL_LATCHED, LATCHED
 
-RATE = 0.5
 MOUNTING = [0.2, 0.05, 0.4, 0.0, 0.1, 0.3]
-WRAP_US = 1 << 24
 SLOW_MAPPER = """
 import time
 from esvo_py.mapping.stage import Mapper
@@ -51,44 +48,6 @@ step = DepthStage.step
 DepthStage.step = lambda *a: step(*a) if threading.current_thread().name == "MainThread" else threading.Event().wait()
 main("mapping")
 """
-
-
-def evt3(events, shift_us):
-    t, fields = events["t"] + shift_us, [events[name].astype(int) for name in "yxp"]
-    words = 0x8000 | t >> 12 & 0xFFF, 0x6000 | t & 0xFFF, fields[0], 0x2000 | fields[2] << 11 | fields[1]
-    return array("B", np.column_stack(words).astype("<u2").tobytes())
-
-
-class Cameras:
-    """Best effort, a packet a millisecond, host stamps, and a clock that wraps after 2 s."""
-
-    def __init__(self, robot, recorded):
-        self.sending, self.loss, self.ms = [False, False], 0.0, 0
-        self.paused = False
-        self._robot, self._recorded = robot, recorded
-        topics = "/esvo/left/events", "/esvo/right/events"
-        self._publishers = [robot.node.create_publisher(EventPacket, topic, best_effort(1000)) for topic in topics]
-        robot.in_background(self._send)
-
-    def _send(self):
-        rng, (width, height), due = np.random.default_rng(0), self._recorded.rig.left.size, time.monotonic()
-        while self._robot.alive:
-            due = max(due + 0.001 / RATE, time.monotonic() - 0.02)
-            time.sleep(max(due - time.monotonic(), 0))
-            if self.paused:
-                continue
-            ms, k = self.ms, self.ms % len(self._recorded.packets)
-            for publisher, events, on in zip(self._publishers, self._recorded.packets[k], self.sending):
-                if on and rng.random() >= self.loss:
-                    packet = EventPacket(width=width, height=height, seq=ms, encoding="evt3")
-                    packet.header.stamp = self._robot.node.get_clock().now().to_msg()
-                    packet.events = evt3(events, WRAP_US - 2_000_000 + 1000 * (ms - k))
-                    publisher.publish(packet)
-            self.ms += self.sending[1] or self.ms > 0  # at a standstill until both have begun
-
-    def play(self, seconds):
-        end = self.ms + 1000 * seconds
-        self._robot.until(lambda: self.ms >= end)
 
 
 @pytest.fixture(scope="module")
