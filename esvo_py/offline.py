@@ -4,9 +4,10 @@ import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 
-from esvo_py.data import SLICE_US, Chunk
+from esvo_py.data import SLICE_US, Chunk, Frame, Slice
+from esvo_py.errors import EsvoError
 from esvo_py.io.calibration import to_kalibr
 from esvo_py.io.recording import Recording
 from esvo_py.io.results_writer import ResultsWriter
@@ -14,6 +15,16 @@ from esvo_py.io.saved_map import write_slam_results
 from esvo_py.pipeline import Pipeline, Step
 
 CHUNK_US = 30_000  # longer ones cost memory, shorter ones Python
+BATCH_BYTES = 4 << 20  # of surfaces made in one go; changing between the stages more often cools the processor's caches
+FLOOD_EVENTS = 50_000  # a slice; with fewer, the kernels are so short that two threads mostly pass the GIL to and fro
+
+
+@dataclass
+class Batch:
+    """Slices, each with the frame that it completes, and the number of events that went into them."""
+
+    slices: list[tuple[Slice, Frame | None]] = field(default_factory=list)
+    events: int = 0
 
 
 def process(
@@ -23,9 +34,9 @@ def process(
     results.note(settings=asdict(pipeline.settings), calibration={"given": to_kalibr(pipeline.rig)})
     slices, began_s = 0, time.perf_counter()
     try:
-        with closing(_read_ahead(chunks)) as ahead:
-            for step in (step for chunk in ahead for step in pipeline.process(chunk)):
-                _write_step(results, pipeline, step)
+        with closing(_overlapped(_batches(chunks, pipeline))) as ahead:
+            for piece, frame in ahead:
+                _write_step(results, pipeline, step := pipeline.step(piece, frame))
                 slices += 1
                 yield step
     finally:
@@ -63,10 +74,27 @@ def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording)
     write_slam_results(results, pipeline.slam, pipeline.tracker.R_level)
 
 
-def _read_ahead(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
-    """Reads the next chunk on the other core. The kernels release the GIL."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, chunks, None)
-        while chunk := coming.result():
-            coming = reader.submit(next, chunks, None)
-            yield chunk
+def _batches(chunks: Iterator[Chunk], pipeline: Pipeline) -> Iterator[Batch]:
+    """Reads the events and makes the surfaces."""
+    batch = Batch()
+    try:
+        for chunk in chunks:
+            batch.slices += pipeline.make_slices(chunk)
+            batch.events += len(chunk.left) + len(chunk.right)
+            if sum(2 * frame.left.nbytes for _, frame in batch.slices if frame) >= BATCH_BYTES:
+                yield batch
+                batch = Batch()
+    except (EsvoError, OSError):
+        yield batch  # what came before a fault in the recording is still used
+        raise
+    yield batch
+
+
+def _overlapped(batches: Iterator[Batch]) -> Generator[tuple[Slice, Frame | None], None, None]:
+    """In a flood of events, the next batch is made on another core while this one is tracked and mapped."""
+    with ThreadPoolExecutor(1) as worker:
+        batch = next(batches, None)
+        while batch:
+            coming = worker.submit(next, batches, None) if batch.events > FLOOD_EVENTS * len(batch.slices) else None
+            yield from batch.slices
+            batch = coming.result() if coming else next(batches, None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, MapView, Motion
+from esvo_py.data import LEFT, RIGHT, Chunk, Finding, Frame, MapView, Motion, Slice
 from esvo_py.errors import SettingsError
 from esvo_py.mapping.stage import Mapper
 from esvo_py.rig import Rig
@@ -53,33 +53,41 @@ class Pipeline:
 
     def process(self, chunk: Chunk) -> Iterator[Step]:
         """One step for each slice that the chunk completes. After a frame, `mapper.depth()` is that frame's."""
-        self._clock = time.thread_time()
+        for piece, frame in self.make_slices(chunk):
+            yield self.step(piece, frame)
+
+    def make_slices(self, chunk: Chunk) -> Iterator[tuple[Slice, Frame | None]]:
+        """The first half of `process`. It needs nothing from `step`, so it may run ahead in another thread."""
+        began_s = time.thread_time()
         self.surfaces.add(LEFT, chunk.left)
         self.surfaces.add(RIGHT, chunk.right)
         self.surfaces.add_imu(chunk.imu)
-        for piece, frame in self.surfaces.advance(chunk.until_us):
-            self._charge("surface")
-            motions, view = [], None
-            if self._poses is None:
-                motions = [self.tracker.step(piece)]
-            elif frame and isinstance(self._poses, GivenPoses):
-                motions = self._poses.motions(frame)
-            self._motions += motions
-            self._charge("tracking")
-            if frame:
-                edge_map, self._motions = self.mapper.step(frame, self._motions), []
-                if edge_map:
-                    self.tracker.set_map(edge_map)
-                view = self.mapper.view()
-                self._charge("mapping")
-                if self.mapper.keyframe:
-                    self.slam.step(self.mapper.keyframe)
-                self._charge("slam")
-                self.mapper.depth_stage.step(view)
-                self._charge("depth")
-            yield Step(motions, frame, view)
-            self._clock = time.thread_time()
-        self._charge("surface")
+        for made in self.surfaces.advance(chunk.until_us):
+            self.stage_seconds["surface"] += time.thread_time() - began_s
+            yield made
+            began_s = time.thread_time()
+
+    def step(self, piece: Slice, frame: Frame | None) -> Step:
+        """The second half of `process`, for one slice and the frame that it completes."""
+        self._clock, motions, view = time.thread_time(), [], None
+        if self._poses is None:
+            motions = [self.tracker.step(piece)]
+        elif frame and isinstance(self._poses, GivenPoses):
+            motions = self._poses.motions(frame)
+        self._motions += motions
+        self._charge("tracking")
+        if frame:
+            edge_map, self._motions = self.mapper.step(frame, self._motions), []
+            if edge_map:
+                self.tracker.set_map(edge_map)
+            view = self.mapper.view()
+            self._charge("mapping")
+            if self.mapper.keyframe:
+                self.slam.step(self.mapper.keyframe)
+            self._charge("slam")
+            self.mapper.depth_stage.step(view)
+            self._charge("depth")
+        return Step(motions, frame, view)
 
     @property
     def findings(self) -> list[Finding]:

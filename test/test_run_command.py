@@ -46,14 +46,14 @@ def test_good_results_survive_a_failed_run_and_being_used_as_input(sequence, tmp
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_every_file(sequence, tmp_path, monkeypatch, number):
-    process, end_us = Pipeline.process, recording(seconds=1)[1][-1].until_us
+    step, end_us = Pipeline.step, recording(seconds=1)[1][-1].until_us
 
-    def interrupted(pipeline, chunk):
-        if pipeline.rig.left.size == (240, 180) and chunk.until_us > end_us - 300_000:  # and not the warm-up's rig
+    def interrupted(pipeline, piece, frame):
+        if pipeline.rig.left.size == (240, 180) and piece.t_us > end_us - 300_000:  # and not the warm-up's rig
             signal.raise_signal(number)
-        return process(pipeline, chunk)
+        return step(pipeline, piece, frame)
 
-    monkeypatch.setattr(Pipeline, "process", interrupted)
+    monkeypatch.setattr(Pipeline, "step", interrupted)
     assert main(words(sequence, tmp_path)) == 130
     assert 30 < len(read_poses(tmp_path / "trajectory.txt")) < 75
     assert len(read_map(tmp_path / "map.ply")) > 10

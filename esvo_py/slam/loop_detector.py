@@ -13,7 +13,7 @@ from esvo_py.slam.recognition import Match, Query
 NEAR = 1.0  # of travel: places further apart share too little of their view to be compared
 WORST_DRIFT = 0.1  # of the way: where no place is within this of the camera, there is no loop to look for
 PATIENCE = 4  # places in a row without a loop, after which the camera has left the known path
-EAGER_SEARCHES = 8  # in a row, which may follow each other at once
+EAGER_SEARCHES = 8  # in a row, which may follow each other at once while there is another piece to be joined
 SEARCH_US = 1_200_000  # between later ones; a search costs as much as ten places that are only followed
 
 
@@ -33,7 +33,7 @@ class LoopDetector:
 
     @property
     def eager(self) -> bool:
-        """Whether each new place is still searched for."""
+        """Whether each new place is still searched for in the other pieces."""
         return self._searches < EAGER_SEARCHES
 
     def detect(self, number: int, t_us: int, query: Query, old: Sequence[int], ways_m: Array) -> list[Constraint]:
@@ -53,7 +53,7 @@ class LoopDetector:
             return [query.measure(number, match)] if match else []
         within_reach = apart < NEAR + WORST_DRIFT * ways_m / place.depth_m
         expected = self._expected(number, query.barred)
-        due = expected or self.eager or t_us >= self._next_search_us
+        due = expected or (self.eager and elsewhere.any()) or t_us >= self._next_search_us
         if not (due and (elsewhere | within_reach).any()):
             return []
         self._searches, self._next_search_us = self._searches + 1, t_us + SEARCH_US

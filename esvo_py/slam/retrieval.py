@@ -15,7 +15,7 @@ from esvo_py.numerics.geometry import rotation, transform
 from esvo_py.slam import edgelets as el
 
 CELLS_PER_DEPTH = 4.5  # a cell is the power of two, in metres, that is nearest to the typical depth over this
-GRID = 32  # cells along each axis; the grid repeats beyond them
+GRID = 32  # cells along each axis, a power of two; the grid repeats beyond them
 OCTAVES = 2  # sizes of cell that have words of their own; the sizes repeat beyond them
 WORDS = OCTAVES * GRID**3 * el.DIRECTIONS
 MOST_EDGELETS = 250
@@ -42,7 +42,8 @@ def search(edgelets: Array, depth_m: float, described: list[Array]) -> tuple[Arr
             words = np.sort(_words(el.transformed(T, sample), octave, SHIFTS))
             words[:, 1:][words[:, 1:] == words[:, :-1]] = WORDS  # a word counts once; no place has this one
             views.append(words)
-            guesses += [transform(T[:3, :3], shift * 2.0**octave) for shift in SHIFTS]
+            guesses.append(np.tile(T, (len(SHIFTS), 1, 1)))
+            guesses[-1][:, :3, 3] = SHIFTS * 2.0**octave
 
     def matrix(words: Array, sizes: Array) -> csr_matrix:
         rows = np.r_[0, np.cumsum(sizes)]
@@ -53,7 +54,7 @@ def search(edgelets: Array, depth_m: float, described: list[Array]) -> tuple[Arr
     asked = matrix(np.concatenate(views, axis=None), np.repeat([words.shape[1] for words in views], len(SHIFTS)))
     shared = (matrix(np.concatenate(described), place_sizes) @ asked.T).toarray()
     cosines = shared / np.sqrt(np.outer(place_sizes, view_sizes).clip(1))
-    return cosines.max(1), np.array(guesses)[cosines.argmax(1)]
+    return cosines.max(1), np.concatenate(guesses)[cosines.argmax(1)]
 
 
 def _sample(edgelets: Array, octave: int) -> Array:
@@ -62,6 +63,7 @@ def _sample(edgelets: Array, octave: int) -> Array:
 
 def _words(edgelets: Array, octave: int, shifts: Array) -> Array:
     """The word of each edgelet after each shift, (shifts, edgelets)."""
-    cells = np.floor(edgelets[:, el.POSITION] / 2.0**octave).astype(np.int32) + shifts[:, None]
-    cell_numbers = cells % GRID @ (1, GRID, GRID**2) + octave % OCTAVES * GRID**3
+    cells = np.floor(edgelets[:, el.POSITION] / 2.0**octave).astype(np.int32)
+    x, y, z = (cells.T[:, None] + shifts.T[:, :, None]) & (GRID - 1)
+    cell_numbers = x + GRID * y + GRID**2 * z + octave % OCTAVES * GRID**3
     return (cell_numbers * el.DIRECTIONS + el.direction_classes(edgelets[:, el.TANGENT])).astype(np.int32)
