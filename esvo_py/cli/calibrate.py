@@ -115,6 +115,8 @@ def _summary(found: Calibration, guess: Rig, right_ahead_s: float) -> list[str]:
         lines.append(f"The IMU is not calibrated, as no mounting was found that fits the motion: {causes}.")
     if share := unseen_share(found):
         lines.append(f"{share:.0%} of the images saw too few edges, so the distortion is extrapolated there.")
+    if any(value.unsure and "IMU" not in value.name for value in table):
+        lines.append("Values of the cameras are unsure, so odometry with this calibration may be far off.")
     if set_aside or any(value.unsure for value in table):
         advice = "; ".join(lacking_motion(found)) or "do so for longer, and nearer to things"
         lines.append(f"For surer values, record the rig again and {advice}.")

@@ -90,6 +90,13 @@ def test_a_bad_line_is_named(tmp_path, line, at):
         read_all(tmp_path / "a.txt")
 
 
+@pytest.mark.parametrize("time", ["1 079", "1.079"])
+def test_digits_grouped_by_thousands_are_refused(tmp_path, time):
+    (tmp_path / "a.csv").write_text(f"t_us;x;y;p\n{time};27;1;0\n")
+    with pytest.raises(RecordingError, match="line 2: the digits seem grouped"):
+        open_recording(tmp_path / "a.csv")
+
+
 def test_text_cut_in_its_last_line(tmp_path):
     path = write_text(tmp_path / "a.txt", EVENTS)
     path.write_bytes(path.read_bytes()[:-5])

@@ -16,6 +16,7 @@ BLOCK_BYTES, MAX_LINE_BYTES = 1 << 20, 4096
 NEWLINES = re.compile(rb"[\r\n]")
 # What a spreadsheet writes in place of a value, such as #DIV/0!, #N/A or ####. It is no comment.
 SPREADSHEET_ERROR = re.compile(r"""#(?:[A-ZÀ-Þ¡¿/0]+[!?]|N/?[ABDV]\b|#+(?=["']?[,;\t]["']?\d))""")
+GROUPED_DIGITS = r"^\d{{1,3}}(?:{}\d{{3}})+;|;\d{{1,3}}(?: \d{{3}})+(?:;|$)"  # as spreadsheets with semicolons do
 
 
 class Table:
@@ -37,6 +38,10 @@ class Table:
             raise RecordingError(
                 f"{path}, line {top + 1}: commas stand both in and between numbers; use points in them"
             )
+        header = texts[top - 1] if top else ""
+        grouped = GROUPED_DIGITS.format("[ .]" if re.search(r"[_(\[][uµn]s\b", header) else " ")
+        if (row := next((i for i in range(top, len(texts)) if re.search(grouped, texts[i])), None)) is not None:
+            raise RecordingError(f"{path}, line {row + 1}: the digits seem grouped by thousands; save them ungrouped")
         self._decimal_comma = bool(re.match(r"""[^#%]*\d["']?[ \t;|]+["']?-?\d""", first)) and ", " not in first
         words = _words(_plain(first, self._decimal_comma))
         self.width, self._labels = len(words), [i for i, word in enumerate(words) if math.isnan(_number(word))]
