@@ -16,7 +16,7 @@ from esvo_py.rig import Rectified
 
 COLUMNS, SMALLEST_CELL_PX = 64, 6  # of cells; a window of 3 by 3 smaller ones holds too few events
 LONGEST_DECAY_S = 0.025  # a mostly quiet image gets a long decay, whose trails would match anywhere along their length
-BLUR_PX = 0.6  # lets thin edges correlate at disparities between whole pixels
+BLUR_PX = 0.5  # lets thin edges correlate at disparities between whole pixels
 NOISE_ENERGY = 0.1  # in brightness to the fourth power: keeps a window with one or two events from scoring high
 
 # Scores are correlations, up to 1. They may be low, because `pool` removes what the neighbours do not confirm.
@@ -31,7 +31,7 @@ AMPLE_EVIDENCE = 40.0  # what two outlines across the whole pool give; no more i
 FINEST_SIGMA_PX, SIGMA_PX = 0.15, 2.5  # a match's sigma is the first, plus the second times what its score lacks of 1
 MOST_PULL_SIGMAS = 1.5  # how far its neighbours may move a match
 
-SPEED_M_S = 0.3  # one sigma of a thing's speed along the line of sight; the gate and the tails admit several times this
+SPEED_M_S = 0.2  # one sigma of a thing's speed along the line of sight; the gate and the tails admit several times this
 DRIFT_PX2_S = 0.2  # lets far things, whose disparity speed hardly changes, be measured afresh within a second
 REACH_CELLS = 2  # how far a thing is followed across the image from one call to the next
 
