@@ -1,4 +1,4 @@
-"""`esvo bench`: speed, latency and memory of the kernels, the command and the ROS graph, on one recording."""
+"""`esvo bench`: the cost of the command, the graph, the kernels and each feature, on one recording."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from esvo_py.cli import features
 from esvo_py.cli.launch import has_ros
 from esvo_py.errors import EsvoError
 from esvo_py.evaluation import speed
@@ -20,6 +21,7 @@ from esvo_py.io.results import SUMMARY
 from esvo_py.simulation.folder import CALIBRATION, bag_path
 
 SAMPLE_EVENTS = 20_000_000
+PARTS = "run", "graph", "features", "kernels"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recording", type=Path, nargs="?", metavar="RECORDING", help="default: a simulated one")
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="default: the one in or beside the recording")
     parser.add_argument("--right", type=Path, metavar="FILE", help="the right camera's events, if apart")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all, which takes minutes")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,14 +48,23 @@ def run(args: argparse.Namespace) -> None:
         if args.recording is None:
             _esvo("simulate", "demo", scratch)
             args.recording, args.calibration = bag_path(Path(scratch)), Path(scratch, CALIBRATION)
-        flags = [f"--{name}={value}" for name in ("calibration", "right") if (value := getattr(args, name))]
-        _bench_run([str(args.recording), *flags])
-        if has_ros():
-            _bench_graph([str(args.recording), *flags], crowd=1)
-            _bench_graph([str(args.recording), *flags], crowd=5)
-        else:
+        with open_recording(args.recording, args.right) as recording:
+            seconds = (recording.last_us - recording.first_us) / 1e6
+        job = features.Job(args.recording, args.right, args.calibration, seconds, Path(scratch, "features"))
+        if "run" in args.only:
+            _bench_run(job.inputs)
+        if "graph" in args.only and has_ros():
+            _bench_graph(job.inputs, "")
+            _bench_graph([*job.inputs, "--set=one_process=true"], ", the nodes in one process")
+            _bench_graph([*job.inputs, "--crowd=5"], ", each event sent 5 times")
+        elif "graph" in args.only:
             print("ROS graph: rclpy is not installed")
-        _bench_kernels(args)
+        if "features" in args.only:
+            print("Each feature, start-up left out")
+            for row in features.table(job):
+                _row(*row)
+        if "kernels" in args.only:
+            _bench_kernels(args)
 
 
 def _bench_run(words: list[str]) -> None:
@@ -68,10 +80,10 @@ def _bench_run(words: list[str]) -> None:
     _row("peak memory", f"{whole.peak_mb:.0f} MB; {part.peak_mb:.0f} MB on the first tenth")
 
 
-def _bench_graph(words: list[str], crowd: int) -> None:
-    summary = _measure("launch", *words, f"--crowd={crowd}").summary
+def _bench_graph(words: list[str], how: str) -> None:
+    summary = _measure("launch", *words).summary
     seconds, nodes = summary["duration_s"], summary["nodes"].values()
-    print("ROS graph with its player" + f", each event sent {crowd} times" * (crowd > 1))
+    print(f"ROS graph with its player{how}")
     _row("real-time factor", f"{seconds / summary['wall_s']:.2f}")
     _row("CPU s per s", f"{sum(node['cpu_seconds'] for node in nodes) / seconds:.3f}, start-up left out")
     _stage_rows(summary)
@@ -81,7 +93,7 @@ def _bench_graph(words: list[str], crowd: int) -> None:
     _row("tracking", f"{summary['state_seconds'].get('tracking', 0):.1f} s")
     _row("work shed", ", ".join(shed) or "none")
     _row("between the nodes", f"{sum(summary['sent_bytes'].values()) / seconds / 1e6:.1f} MB/s")
-    _row("peak memory", f"{sum(node['peak_mb'] for node in nodes)} MB in all")
+    _row("peak memory", f"{sum(node['peak_mb'] for node in nodes)} MB, with shared libraries counted in each process")
 
 
 def _bench_kernels(args: argparse.Namespace) -> None:
@@ -122,4 +134,4 @@ def _stage_rows(summary: dict[str, Any]) -> None:
 
 
 def _row(name: str, value: str) -> None:
-    print(f"  {name:<25}{value}", flush=True)
+    print(f"  {name:<30}{value}", flush=True)

@@ -103,5 +103,5 @@ def _claim(domain: int, claims: ExitStack) -> bool:
 
 def _detach() -> None:
     """Ctrl-C reaches the launcher alone, which stops the nodes in order; if it is killed, they stop by themselves."""
-    os.setsid()
+    os.setpgrp()  # not a session each: Linux may share the processor equally between those, whatever their priority
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
