@@ -73,7 +73,7 @@ class Survey:
                 self._strikes = max(self._strikes - 1, 0)
                 if not (self._strikes or self.passed) and clear.sum() >= FEWEST_MATCHES:
                     self.passed, self.row_shift_px, self._fault = True, shift_px, ""
-        elif len(pixels) == PROBES:  # with fewer edges than that, the patches may be noise
+        elif len(pixels) == PROBES and not _is_very_near(frame, pixels, round(shift_px)):  # fewer patches may be noise
             # A flip about the sensor's middle also moves the principal point, and so the rows.
             best = max(_agreement(_best_rows(other, pixels)[1][matching.SCORE]) for other in _flipped(frame))
             self._strike("mirrored" if best > better else "unmatched")
@@ -86,6 +86,14 @@ class Survey:
 
 def _inverted_agreement(frame: Frame, pixels: Array, shift: int) -> float:
     return _agreement(_match(replace(frame, right=-frame.right), pixels, shift)[matching.SCORE])
+
+
+def _is_very_near(frame: Frame, pixels: Array, shift: int) -> bool:
+    """Whether the views match beyond the usual disparities, as when someone passes right in front of the rig."""
+    width = frame.left.shape[1]
+    search = pixels, matching.widest_disparity(width), width // 2, shift, initialisation.PATCH_HALF_PX
+    own, *nulls = (matching.match(frame.left, f.right, *search)[:, matching.SCORE] for f in (frame, *_flipped(frame)))
+    return _agreement(own) > OVER_NULL * max(map(_agreement, nulls))
 
 
 def _flipped(frame: Frame) -> list[Frame]:
