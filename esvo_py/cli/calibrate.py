@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         compile_kernels(Settings(), False, lambda notice: print(notice, file=sys.stderr))
         found = calibrate(guess, read)
         lines = _summary(found, guess, recording.clock_summary["right_ahead_s"])
-        findings = recording.findings + found.tracks.findings
+        findings = recording.findings + [note for note in found.tracks.findings if note.kind != "not_recovered"]
         frames = islice(snapshots(found.rig, read(found.rig, "drawing")), PICTURE_CHOICES)
         picture = _picture(max(frames, key=lambda frame: np.count_nonzero(frame.left)))
     comments = "".join(f"# {line}".rstrip() + "\n" for line in ("From `esvo calibrate`.", *lines))

@@ -16,11 +16,13 @@ from esvo_py.data import Array, Chunk
 from esvo_py.errors import CalibrationError
 from esvo_py.rig import Rig
 
-SNAPSHOTS, MOST_PASSES = 24, 8
+SNAPSHOTS, MOST_PASSES = 24, 12
 # The tracks are found under the last estimate and lean towards it, so the errors exceed those that least squares gives.
 SIGMA_FACTOR = 3.0
 SETTLED_SIGMAS = 2.0  # a pass that moves no value of the cameras further is the last
-MOST_IMU_MISFIT, MOST_GAIN = 2.0, 0.08  # standard deviations, and a share; beyond these, the IMU is at fault
+CAMERAS = np.r_[p.LENS.ravel(), p.STEREO]
+ALIGNED, SLOW = 0.7, 0.4  # a pass creeps if its step has this cosine with the last one, and this share of its length
+MOST_IMU_MISFIT, MOST_GAIN = 4.0, 0.08  # standard deviations (a real IMU gives 2), and a share; more is a fault
 MOST_RESIDUAL_PX = 0.25  # in the median; a sound fit has a third of it
 LEAST_TRACKED_SHARE = 0.6
 MOST_BEHIND = 0.2  # the share of landmarks that may seem behind the cameras, as very far ones do by chance
@@ -40,17 +42,24 @@ class Calibration:
 def calibrate(guess: Rig, read: Callable[[Rig], Iterable[Chunk]]) -> Calibration:
     """`read` gives the recording anew for each pass, and may use the latest rig to correct its clocks."""
     change = rough_alignment(guess, islice(snapshots(guess, read(guess)), SNAPSHOTS))
-    rig, mounted = p.changed_rig(guess, change), None
+    mounted, last_moves = None, np.zeros(len(CAMERAS))
     for done in range(MOST_PASSES):
+        rig = p.changed_rig(mounted or guess, change)
         tracks = collect_tracks(rig, read(rig))
         solution, mounted = _adjust(tracks, guess, mounted, change)
         if np.mean(solution.unknowns.landmarks[:, 2] < 0) > MOST_BEHIND:
             raise CalibrationError("things appear behind the cameras, so left and right are swapped; exchange them")
         covariance = SIGMA_FACTOR**2 * solution.covariance
-        moved = (np.abs(solution.change - change) / np.sqrt(covariance.diagonal()))[np.r_[p.LENS.ravel(), p.STEREO]]
-        change, rig = solution.change, p.changed_rig(mounted or guess, solution.change)
-        if done and moved.max() < SETTLED_SIGMAS:
+        step = (solution.change - change)[CAMERAS]
+        moves, change = step / np.sqrt(covariance.diagonal()[CAMERAS]), solution.change.copy()
+        if done and np.abs(moves).max() < SETTLED_SIGMAS:
+            rig = p.changed_rig(mounted or guess, change)
             return _checked(Calibration(rig, covariance, mounted is not None, tracks, solution))
+        # The tracks lean towards the last estimate, so a pass can go only a part of the way. It then goes on as far.
+        onward = moves @ last_moves
+        if onward > max(ALIGNED * np.linalg.norm(moves) * np.linalg.norm(last_moves), SLOW * last_moves @ last_moves):
+            change[CAMERAS] += step
+        last_moves = moves
     raise _failure(f"the estimate has not settled after {MOST_PASSES} passes")
 
 
