@@ -20,7 +20,7 @@ from esvo_py.simulation.simulation import Simulation
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Nothing is required."""
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a new folder, esvo-demo or esvo-demo-N")
-    parser.add_argument("--rate", type=float, default=1.0, help="playing speed; lower it on a slow machine")
+    parser.add_argument("--rate", type=float, default=1.0, help="playing speed, as far as the nodes keep up")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         command.add_arguments(parser)
         words = [str(recording), f"--calibration={calibration}", f"--output={output}", "--occupancy"]
         if command is launch:
-            words.append(f"--rate={args.rate}")
+            words += [f"--rate={args.rate}", "--lockstep"]  # on a busy computer it takes longer, and loses nothing
         else:
             print("rclpy is not installed here, so the demo runs offline, without ROS.")
         command.run(parser.parse_args(words))
@@ -52,7 +52,7 @@ def score(output: Path, rendered: Path) -> None:
     """Prints the error against the truth, and draws the picture."""
     trajectory, truth = output / results.TRAJECTORY, results.read_poses(rendered / POSES)
     if not (trajectory.exists() and trajectory.stat().st_size):
-        raise ResultsError("the demo made no trajectory; on a slow machine, try `esvo demo --rate 0.3`")
+        raise ResultsError("the demo made no trajectory; the nodes' messages above say why")
     print("Against the simulation's truth:")
     for name, text in score_trajectory(results.read_poses(trajectory), truth).describe().items():
         print(f"  {name}: {text}")

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         with stop_requests() as stops, ResultsWriter(output.working, "launch") as results:
             run_graph(replace(given, output=str(output.working)), environment, stops)
         conclude(output, results.summary, given, interrupted=bool(stops) and not given.loop)
-    if latency := results.summary["latency_ms"].get("all packets"):
+    if not given.lockstep and (latency := results.summary["latency_ms"].get("all packets")):
         print(f"From packet to pose: median {latency['median']:g} ms, 99th percentile {latency['p99']:g} ms.")
     for what, count in results.summary["dropped"].items():
         if count and what.startswith(("shed", "lost")):
