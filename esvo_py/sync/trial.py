@@ -44,9 +44,13 @@ class Trial:
         self.row_shifts = self.row_shifts or tuple(best_row_shift(left, image, pixels) for image in images)
         self.add(*(compare(left, image, pixels, shift) for image, shift in zip(images, self.row_shifts)))
 
-    def won(self, in_use: Line) -> bool:
-        """Whether the images match with it, clearly more patches got better than worse, and by enough."""
-        if self.sideways > TRIAL_SNAPSHOTS / 2 and not self.invert and self._matches(proposed=False, least=LEAST_SCORE):
+    def won(self, in_use: Line, agreed: bool) -> bool:
+        """Whether the images match with it, clearly more patches got better than worse, and by enough.
+
+        `agreed` says that they have matched without it before. A thing that leaves one view can hide that for a while.
+        """
+        matches_as_it_is = agreed or self._matches(proposed=False, least=LEAST_SCORE)
+        if self.sideways > TRIAL_SNAPSHOTS / 2 and not self.invert and matches_as_it_is:
             return False  # the images match either way, and a delay would only look like another depth
         if not self._matches(proposed=True):
             return False

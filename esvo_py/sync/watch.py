@@ -221,7 +221,7 @@ class StereoWatch:
             self._rows = None
 
     def _conclude(self, trial: Trial) -> None:
-        self._trial, won = None, trial.won(self.line)
+        self._trial, won = None, trial.won(self.line, self.agreed)
         self.tried_us = self._now_us
         if abs(shift_px := trial.row_shift(won)) > LINEAR_PX:  # less is left to the fit
             self._start_fit_again(shift_px)

@@ -16,7 +16,10 @@ from esvo_py.ros.intake import Intake
 from esvo_py.settings import Settings
 from esvo_py.simulation.paths import hover
 from esvo_py.simulation.simulation import START_US
+from esvo_py.sync.agreement import UNMATCHED, Agreement
+from esvo_py.sync.offset import Line
 from esvo_py.sync.queues import join
+from esvo_py.sync.trial import TRIAL_SNAPSHOTS, Trial
 
 LAP_US = 4_000_000
 
@@ -144,3 +147,14 @@ def test_an_offset_that_a_rail_hides_is_named_from_the_packets_times():
     (finding,) = live(left, files.shifted(right, 60_000), 60_000, simulation.rig)[0].offset_finding()
     assert "ms ahead" in finding.message
     assert "cannot show it" in finding.message
+
+
+def test_a_thing_that_slides_out_of_one_view_earns_no_correction():
+    unmatched, matched = (
+        Agreement(score, np.full(50, mismatch), np.full(50, 5.0), np.eye(5), np.zeros(5), sideways=True)
+        for score, mismatch in ((-1, UNMATCHED), (0.85, 0.15))
+    )
+    trial = Trial(Line(0, -250_000))
+    for _ in range(TRIAL_SNAPSHOTS):
+        trial.add(unmatched, matched)
+    assert (trial.won(Line(), agreed=True), trial.won(Line(), agreed=False)) == (False, True)
