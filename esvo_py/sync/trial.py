@@ -49,10 +49,10 @@ class Trial:
 
         `agreed` says that they have matched without it before. A thing that leaves one view can hide that for a while.
         """
-        matches_as_it_is = agreed or self._matches(proposed=False, least=LEAST_SCORE)
+        matches_as_it_is = agreed or self.matches(proposed=False, least=LEAST_SCORE)
         if self.sideways > TRIAL_SNAPSHOTS / 2 and not self.invert and matches_as_it_is:
             return False  # the images match either way, and a delay would only look like another depth
-        if not self._matches(proposed=True):
+        if not self.matches(proposed=True):
             return False
         ratios = np.concatenate(self.ratios)
         if in_use.offset_us and not self.searched:  # the clocks are known to differ, so any gain will do
@@ -64,7 +64,8 @@ class Trial:
 
     def row_shift(self, proposed: bool) -> int:
         """How many rows lower the right image lies, with or without the correction; 0 unless it matches there."""
-        return self.row_shifts[proposed] if self.row_shifts and self._matches(proposed) else 0
+        return self.row_shifts[proposed] if self.row_shifts and self.matches(proposed) else 0
 
-    def _matches(self, proposed: bool, least: float = USABLE_SCORE) -> bool:
+    def matches(self, proposed: bool, least: float = USABLE_SCORE) -> bool:
+        """Whether most snapshots match, with or without the correction."""
         return sum(pair[proposed] >= least for pair in self.scores) > TRIAL_SNAPSHOTS / 2

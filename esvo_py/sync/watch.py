@@ -62,6 +62,7 @@ class StereoWatch:
         self._fit, self._misalignment = OffsetFit(), np.zeros(4)  # which is removed from the right camera's map
         self._rows: RowPictures | None = None
         self._trial: Trial | None = None
+        self._matched_in_trial = False  # whether the cameras have matched without a proposal that was being tried
         self._searched_us = 0  # the lag that the wide search proposed last
         self._tried_hints: deque[int] = deque(maxlen=4)  # and the latest offsets that were given up
 
@@ -221,7 +222,8 @@ class StereoWatch:
             self._rows = None
 
     def _conclude(self, trial: Trial) -> None:
-        self._trial, won = None, trial.won(self.line, self.agreed)
+        self._trial, won = None, trial.won(self.line, self.agreed or self._matched_in_trial)
+        self._matched_in_trial |= trial.matches(proposed=False)
         self.tried_us = self._now_us
         if abs(shift_px := trial.row_shift(won)) > LINEAR_PX:  # less is left to the fit
             self._start_fit_again(shift_px)
