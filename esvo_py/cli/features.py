@@ -1,12 +1,12 @@
 """The last table of `esvo bench`: what each feature costs on the first tenth of a recording, and on all of it."""
 
+import gc
 import io
 import resource
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
@@ -72,9 +72,13 @@ def table(whole: Job) -> Iterator[tuple[str, str]]:
     """A name and its figures for each row. Each feature gets a new process, so that its peak memory is its own."""
     yield "", f"{'CPU s per s':>24}{'peak MB':>24}"
     yield "", f"{'first tenth':>16}{'all':>8}" * 2
+    context = get_context("spawn")
     for name, feature in features().items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            yield name, process.submit(measure, feature, whole).result()
+        answer = context.SimpleQueue()
+        process = context.Process(target=_answer, args=(answer.put, feature, whole))
+        process.start()
+        process.join()
+        yield name, f"not timed: it ended with status {process.exitcode}" if answer.empty() else answer.get()
 
 
 def measure(feature: Feature, whole: Job) -> str:
@@ -83,6 +87,7 @@ def measure(feature: Feature, whole: Job) -> str:
     for name, share in (("first", 0.1), ("tenth", 0.1), ("all", 1)):
         job = replace(whole, seconds=share * seconds, folder=whole.folder / name)
         shutil.rmtree(job.folder / "depth", ignore_errors=True)
+        gc.collect()  # or what the last run has left would count in this one's memory
         began_s = time.process_time()
         try:
             feature(job)
@@ -93,6 +98,10 @@ def measure(feature: Feature, whole: Job) -> str:
             costs.append("-")  # a tenth may be too short for a pose, or for a calibration
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
     return f"{costs[1]:>16}{costs[2]:>8}{peaks[1]:>16}{peaks[2]:>8}"
+
+
+def _answer(send: Callable[[str], None], feature: Feature, whole: Job) -> None:
+    send(measure(feature, whole))
 
 
 def _command(words: list[str], job: Job) -> None:

@@ -113,6 +113,11 @@ def encode_events(events: Array, size: tuple[int, int], t_us: int, seq: int, tim
 
 def decode_imu(raw: bytes, ros1: bool = False) -> Array:
     """One IMU record from a serialised sensor_msgs/Imu."""
+    return np.array([imu_fields(raw, ros1)], IMU)
+
+
+def imu_fields(raw: bytes, ros1: bool) -> tuple:
+    """The same as a tuple, of which many can become one array."""
     try:
         sec, nsec, frame_length = struct.unpack_from("<III", raw, 4)
         values = IMU_VALUES.unpack_from(raw, 16 + frame_length + (0 if ros1 else -(12 + frame_length) % 8))
@@ -120,7 +125,7 @@ def decode_imu(raw: bytes, ros1: bool = False) -> Array:
         raise RecordingError(
             f"a message of {len(raw)} bytes is not a whole sensor_msgs/Imu; check its source"
         ) from None
-    return np.array([(sec * 1_000_000 + nsec // 1000, values[:3], values[3:])], IMU)
+    return sec * 1_000_000 + nsec // 1000, values[:3], values[3:]
 
 
 @kernel

@@ -17,7 +17,7 @@ from esvo_py.data import IMU, Array
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.calibration import from_kalibr, naming, rig_from_camera_infos
 from esvo_py.io.documents import parse_document
-from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, EventDecoder, decode_imu
+from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, EventDecoder, imu_fields
 from esvo_py.io.readers.bag_files import START, TIME_US, BagFile, Damaged, decompress, pack_messages, zstd
 from esvo_py.io.readers.ros1 import Ros1File
 from esvo_py.io.source import Source, Stream
@@ -175,7 +175,7 @@ class Bag:
     def _imu(self, topic: str, with_arrivals: bool, skip_us: int) -> Iterator[Batch]:
         for data, table in self._batches(topic, skip_us):
             raws = (data[start:end].tobytes() for start, end in table[:, START:].tolist())
-            samples = np.frombuffer(b"".join(decode_imu(raw, self._ros1).tobytes() for raw in raws), IMU).copy()
+            samples = np.array([imu_fields(raw, self._ros1) for raw in raws], IMU)
             yield Batch(samples, arrival_us=int(table[-1, TIME_US]) if with_arrivals else None)
 
     def _objects(self, topic: str) -> Iterator[Any]:
