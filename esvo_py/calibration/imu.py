@@ -14,7 +14,7 @@ LONGEST_TURN_US = 500_000  # a longer one may hold a loss of tracking
 # Delays are tried in these steps, within which bundle adjustment refines. The far reach needs more turns, and ends
 # where the synchroniser begins to time an IMU by its arrival.
 DELAY_STEP_US, NEAR_REACH_US, FAR_REACH_US = 5000, 250_000, 1_000_000
-NAMED_DELAY_S = 0.025  # a sound IMU's filters and a camera's pixels account for less
+NAMED_DELAY_S = 0.06  # in steady motion, the estimate for a sound IMU can stray by half of this
 MOST_UNEXPLAINED = 0.3  # of the variation in the rate of turn, for a fit to count
 WORSE = 2.0  # times the best fit's residual, for the given mounting or delay to be wrong
 LARGEST_SIGMA_RAD = 0.15  # of a mounting that bundle adjustment can take over
