@@ -122,6 +122,7 @@ class Motion:
     epoch: int = 0  # changes when tracking starts afresh, so that older landmarks no longer line up
     quality: Quality = Quality()
     at_rest: Array | None = None  # (6,) gyro bias (rect frame) and gravity (odom), if the IMU alone began the run
+    doubted: bool = False  # the state is LOST although the pose follows the map, which may lie on things that move
 
     @property
     def T_world_left(self) -> Array:

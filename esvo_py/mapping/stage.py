@@ -71,6 +71,8 @@ class Mapper:
         if self._poses == "static":
             motions = [standing(piece.t_us) for piece in frame.slices]
 
+        doubted = bool(motions) and motions[-1].doubted
+        motions = [replace(motion, state=State.TRACKING) if motion.doubted else motion for motion in motions]
         last = motions[-1] if motions and motions[-1].t_us == frame.t_us else None
         if last and last.state != State.WAITING:
             self._follow(frame, last)
@@ -86,7 +88,7 @@ class Mapper:
             if self._block.keyframe:
                 self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
                 self._hand_out(self._block.keyframe)
-        self._posed = frame, last.state, {motion.t_us: self._pose(motion) for motion in tracked}
+        self._posed = frame, State.LOST if doubted else last.state, {motion.t_us: self._pose(motion) for motion in tracked}
         return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
 
     def view(self) -> MapView | None:

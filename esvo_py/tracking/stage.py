@@ -14,6 +14,7 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
+from esvo_py.tracking.doubt import Doubt
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
 from esvo_py.tracking.quality import Pace, QualityMonitor
@@ -54,6 +55,7 @@ class Tracker:
         self._guided_until_us = self._held_us = self._stopping_slices = 0
         self._at_rest: Array | None = None
         self._quality, self._maps_at_rest, self._attempts = Quality(), 0, 0
+        self._doubt, self._doubted_slices = Doubt(), 0
 
     def set_map(self, edge_map: EdgeMap) -> None:
         """Takes the mapper's latest map."""
@@ -89,12 +91,16 @@ class Tracker:
         }
         self._change(act[self._state](piece, reading))
 
+        doubted = self._doubt.raised and self._state == State.TRACKING
+        if doubted:
+            self._doubted_slices += 1
+            self._uncertainty.stray()
         ahead_s = 0.0 if self._state == State.WAITING else (piece.t_us - self._filter.t_us) * 1e-6
         depth_m = 1 / self._vision.typical_rho if self._vision else 1
         T_odom_left, twist, pose_covariance, twist_covariance = self._uncertainty.report(self._filter, ahead_s, depth_m)
         return Motion(
             piece.t_us,
-            self._state,
+            State.LOST if doubted else self._state,
             T_odom_left,
             self._T_world_odom,
             twist,
@@ -103,6 +109,7 @@ class Tracker:
             self._epoch,
             self._quality,
             self._at_rest,
+            doubted,
         )
 
     @property
@@ -117,8 +124,12 @@ class Tracker:
 
     @property
     def findings(self) -> list[Finding]:
-        """What has been wrong with the IMU's samples."""
-        return self._inertial.findings
+        """What has been wrong with the IMU's samples, or with the view."""
+        if not self._doubted_slices:
+            return self._inertial.findings
+        what = f"for {self._doubted_slices * SLICE_US * 1e-6:.1f} s most of the view did not move as one static scene"
+        advice = "those poses count as lost; among moving people or vehicles, use an IMU"
+        return [*self._inertial.findings, Finding("moving_scene", f"{what}, and {advice}")]
 
     @property
     def _reckoning(self) -> bool:
@@ -163,6 +174,8 @@ class Tracker:
         if piece.is_empty and any(earlier.has_edges for earlier, _ in islice(reversed(self._history), BURST_SLICES)):
             return None
         self._monitor.add(evidence, piece.structure)
+        proven_share = self._vision.proven_count / len(self._vision)
+        self._doubt.add(proven_share, self._filter.speed_sigma, piece.structure, self._reckoning)
         self._pace.add(evidence, flow := self._vision.flow(self._filter), self._monitor.good and piece.has_edges)
         if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)

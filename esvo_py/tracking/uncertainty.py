@@ -14,6 +14,7 @@ from esvo_py.tracking.filter import MotionFilter
 DRIFT = 0.005  # of the way moved and turned: what bare corridors show
 DISPARITY_ERROR_PX = 0.15  # of a usual calibration; all landmarks share it, so it is an error of scale
 MAP_CREEP = 0.003  # m/s and rad/s: the map shifts at this rate as it is refined
+WALKING_SPEED = 1.0  # m/s
 
 
 class Uncertainty:
@@ -27,6 +28,10 @@ class Uncertainty:
     def inherit(self, pose_covariance: Array) -> None:
         """Keeps the covariance of a pose that a new map was anchored at, which the new filter takes as exact."""
         self._inherited = self._inherited + pose_covariance
+
+    def stray(self) -> None:
+        """Allows for one slice in which the pose may have followed a passer-by."""
+        self._position_drift_m += WALKING_SPEED * SLICE_US * 1e-6
 
     def report(self, motion: MotionFilter, ahead_s: float, depth_m: float) -> tuple[Array, Array, Array, Array]:
         """T_odom_left, the twist and their covariances, `ahead_s` after the filter's time. Call once a slice."""
