@@ -53,6 +53,7 @@ class Mapper:
         self._epoch = self._gaps = self._resurvey_us = 0
         self._posed: tuple[Frame, State, Poses] | None = None  # what the last frame's view is made of
         self._survey, self._pose_check = Survey(), PoseCheck()
+        self._ever_doubted = False
 
     def step(self, frame: Frame, motions: Sequence[Motion]) -> EdgeMap | None:
         """Takes a frame and the motions of its slices. Returns the tracker's next map, if there is a new one."""
@@ -72,6 +73,7 @@ class Mapper:
             motions = [standing(piece.t_us) for piece in frame.slices]
 
         doubted = bool(motions) and motions[-1].doubted
+        self._ever_doubted |= doubted
         motions = [replace(motion, state=State.TRACKING) if motion.doubted else motion for motion in motions]
         last = motions[-1] if motions and motions[-1].t_us == frame.t_us else None
         if last and last.state != State.WAITING:
@@ -88,7 +90,11 @@ class Mapper:
             if self._block.keyframe:
                 self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
                 self._hand_out(self._block.keyframe)
-        self._posed = frame, State.LOST if doubted else last.state, {motion.t_us: self._pose(motion) for motion in tracked}
+        self._posed = (
+            frame,
+            State.LOST if doubted else last.state,
+            {motion.t_us: self._pose(motion) for motion in tracked},
+        )
         return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
 
     def view(self) -> MapView | None:
@@ -136,7 +142,8 @@ class Mapper:
         if self._gaps:
             what = f"the old map was not found again after {self._gaps} loss(es) of tracking"
             found.append(Finding("not_recovered", f"{what}; the path may be off by the way moved blind"))
-        found += misalignment_findings(e.centre_shift(self._block.window.misalignment), self._rectified.K[0, 0])
+        if not self._ever_doubted:  # a map of moving things also bends the estimate of the rig
+            found += misalignment_findings(e.centre_shift(self._block.window.misalignment), self._rectified.K[0, 0])
         if len(self._block.edges):
             disparity = np.median(self._block.edges["rho"]) * self._rectified.focal_times_baseline
             if disparity < LEAST_DISPARITY_PX:

@@ -14,7 +14,7 @@ from esvo_py.rig import Rectified
 TILE = 0.1  # in focal lengths: about the width of a person 4 m away
 NEAR, NEAREST = 1.3, 3.0  # times the background's inverse depth: where the weight starts and stops falling
 BACKGROUND_SHARE = 0.33  # of the image's area lies at least as far away as the background
-POWER = 4  # leverage grows with the square of the inverse depth; this more than undoes it
+POWER = 3  # leverage grows with the square of the inverse depth; this more than undoes it
 FAR_DISPARITY_PX = 3.0  # the background counts as no further than this, or nothing would be left to measure translation
 
 

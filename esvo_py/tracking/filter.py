@@ -10,6 +10,7 @@ import numpy as np
 from esvo_py.data import Array
 from esvo_py.numerics.geometry import transform
 from esvo_py.tracking import kalman
+from esvo_py.tracking.jerk import FADING_S, Jerk
 
 POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, ACCEL_BIAS, GRAVITY = (
     slice(start, start + 3) for start in range(0, kalman.SIZE, 3)
@@ -20,17 +21,12 @@ POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slic
 START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, 0.1, 0.1, 10.0], 3)
 IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
 
-# Spectral densities of linear and angular jerk, in (m/s³)² s and (rad/s³)² s. Above the most, the filter rings.
-LEAST_JERK, START_JERK, MOST_JERK = (0.3**2, 0.3**2), (4.0**2, 15.0**2), (15.0**2, 45.0**2)
-JERK_MEMORY_S = 0.2  # about as long as a manoeuvre
-JERK_MARGIN = 2.0  # times the jerk that the corrections show, since the filter takes in only part of each error
-LARGE_NIS = 5.0  # inflate the process noise at once when the normalised innovation squared exceeds this
 BRAKING_S = 0.4  # the time constant of a blind prediction's velocity; a hand or a drone changes course within it
 REST_SIGMA = 0.04  # m/s and rad/s: the speed that a camera may have reached when its events first show
 
 
 class MotionFilter:
-    """Jerk is white noise whose strength follows how much the accelerations have had to be corrected lately."""
+    """Jerk is white noise, whose strength adapts to the motion."""
 
     def __init__(self, T_odom_rect: Array, t_us: int, sigma: Array) -> None:
         """`sigma` is the uncertainty of position, angle, velocity and turn rate."""
@@ -41,7 +37,7 @@ class MotionFilter:
         self.loosen(slice(POSE.start, TWIST.stop), np.repeat(sigma, 3))
         self.nis = 0.0  # the normalised innovation squared of the cameras' last pose
         self.knows_gravity = False  # whether the IMU's errors have been started
-        self._jerk, self._predicted = list(START_JERK), [0.0] * 6
+        self._jerk, self._predicted = Jerk(), np.zeros(6)
 
     @classmethod
     def resting(cls, T_odom_rect: Array, t_us: int, reading: Array, sigma: Array) -> "MotionFilter":
@@ -93,18 +89,13 @@ class MotionFilter:
         self.knows_gravity = False
 
     def predict(self, t_us: int) -> None:
-        """Moves the state on at constant accelerations."""
+        """Moves the state on at its accelerations."""
         dt, self.t_us = (t_us - self.t_us) * 1e-6, t_us
-        accelerations, self._predicted = self._predicted, self.x[ACCELERATIONS].tolist()
-        corrections = (math.dist(accelerations[k : k + 3], self._predicted[k : k + 3]) for k in (0, 3))
-        kept = min(max(self.nis / LARGE_NIS, 1), 2) * math.exp(-dt / JERK_MEMORY_S)
-        self._jerk = [
-            min(kept * jerk + JERK_MARGIN * correction**2 / 3 / JERK_MEMORY_S, most)
-            for jerk, correction, most in zip(self._jerk, corrections, MOST_JERK)
-        ]
-        self.nis = 0.0
-        jerk = self._jerk[0] + LEAST_JERK[0], self._jerk[1] + LEAST_JERK[1]
-        kalman.propagate(self.x, self.R, self.P, dt, jerk, IMU_DRIFT)
+        correction = (self.x[ACCELERATIONS] - self._predicted).tolist()
+        self._jerk, self.nis = self._jerk.after(dt, self.x[TWIST].tolist(), correction, self.nis), 0.0
+        fading = 1.0 if self.knows_gravity else math.exp(-dt / FADING_S)
+        kalman.propagate(self.x, self.R, self.P, dt, fading, self._jerk.densities(self.knows_gravity), IMU_DRIFT)
+        self._predicted = self.x[ACCELERATIONS].copy()
 
     def brake(self, t_us: int) -> None:
         """Moves the state on while its velocity dies away, so that a blind prediction cannot run off."""

@@ -75,9 +75,10 @@ class Inertial:
 
     def follow(self, estimate: ImuEstimate, motion: MotionFilter, R_odom_world: Array) -> None:
         """Takes on the mapper's calibration, and its biases and gravity as one more measurement."""
-        self._trusted, self._delay_us = estimate.trusted, estimate.delay_s * 1e6
+        self._delay_us = estimate.delay_s * 1e6
+        self._trusted = estimate.trusted and self._delay_us < FURTHEST_US  # later samples come after their poses
         self._turn[:3, :3] = self._turn[3:, 3:] = estimate.R_rect_imu
-        motion.knows_gravity &= estimate.trusted and self._delay_us < FURTHEST_US
+        motion.knows_gravity &= self._trusted
         if motion.knows_gravity and estimate.states is not None:
             axes = np.eye(9)
             axes[6:, 6:] = R_odom_world

@@ -21,8 +21,8 @@ def absorb_angle(x: Array, R: Array) -> None:
 
 
 @kernel
-def propagate(x: Array, R: Array, P: Array, dt: float, jerk: tuple[float, float], drift: Array) -> None:
-    """Constant accelerations, with white jerk (linear, angular) and a random walk of the IMU's errors."""
+def propagate(x: Array, R: Array, P: Array, dt: float, fading: float, jerk: tuple[float, float], drift: Array) -> None:
+    """Accelerations that shrink by `fading`, with white jerk (linear, angular) and drifting IMU errors."""
     F = np.zeros((SIZE, SIZE))
     for i in range(SIZE):
         F[i, i] = 1
@@ -30,6 +30,7 @@ def propagate(x: Array, R: Array, P: Array, dt: float, jerk: tuple[float, float]
         F[i, i + 6], F[i + 6, i + 12], F[i, i + 12] = dt, dt, dt * dt / 2
         x[i] += dt * x[i + 6] + dt * dt / 2 * x[i + 12]
         x[i + 6] += dt * x[i + 12]
+        x[i + 12], F[i + 12, i + 12] = fading * x[i + 12], fading
     turn = np.eye(3)
     turn_by(turn, x[ANGLE], x[ANGLE + 1], x[ANGLE + 2])
     absorb_angle(x, R)

@@ -14,9 +14,8 @@ from esvo_py.numerics.jit import kernel
 FAMILIES = 4  # of edges, by their direction in the image
 LEAST_EXPECTED = 12.0  # events of a family; the lack of fewer could be chance
 SILENT_SHARE = 0.25  # of the expected events; differences in contrast between the families do not explain so few
-SIGMA_EVENTS = (
-    3.0  # of one edge's count; it is generous, because pixels also fall silent briefly when an edge turns back
-)
+MOST_EVENTS = 12.0  # a family with more is only faint, and its events measure its flow better than their number
+SIGMA_EVENTS = 1.0  # of one edge's count, which is mostly 0 or 1
 
 
 @kernel
@@ -39,7 +38,7 @@ def silent_edges(seen: Array, counts: Array, span_s: float) -> tuple[Array, Arra
     indices, residuals, n = np.empty(len(seen), np.int64), np.empty(len(seen)), 0
     for i in range(len(seen)):
         expected = events_per_px * travel_px[family[i]]
-        if flows[i] and expected > LEAST_EXPECTED and events[family[i]] < SILENT_SHARE * expected:
+        if flows[i] and expected > LEAST_EXPECTED and events[family[i]] < min(SILENT_SHARE * expected, MOST_EVENTS):
             indices[n], residuals[n] = i, flows[i] * (events[family[i]] / expected - 1)
             n += 1
     return indices[:n], residuals[:n], SIGMA_EVENTS / (events_per_px * span_s + 1e-9)

@@ -31,6 +31,7 @@ WAKING_PX = 0.3  # the camera has crept about this far before its events stand o
 PATIENCE_US = 75_000  # of poor quality, before tracking ends; a third as long at a stop
 INERTIAL_PATIENCE_US = 130_000  # the same with an IMU, which drifts a few millimetres in this time
 RESTING_SPEED, RESTING_RATE = 0.05, 0.03  # m/s and rad/s; with an IMU, a silence under both is a stop
+BRAKING_SLICES, SPEED_LEFT = 250, 0.3  # a braking, with the time to find the IMU still; a share of the speed before it
 MAPS_AT_REST = 12  # that fail to start while the IMU is still, before the rig is taken to rest amid moving things
 GUIDED_US = 700_000  # for this long after its velocity was last sound, the IMU is better than unproven edges
 STOPPING_SLICES, FEW_EVENTS = 10, 25  # so many slow slices, each with fewer events on the map than this, are a stop
@@ -55,6 +56,7 @@ class Tracker:
         self._guided_until_us = self._held_us = self._stopping_slices = 0
         self._at_rest: Array | None = None
         self._quality, self._maps_at_rest, self._attempts = Quality(), 0, 0
+        self._speeds: deque[float] = deque(maxlen=BRAKING_SLICES)
         self._doubt, self._doubted_slices = Doubt(), 0
 
     def set_map(self, edge_map: EdgeMap) -> None:
@@ -82,6 +84,7 @@ class Tracker:
         if reading and self._inertial.in_use:
             self._stillness.add(piece.t_us, reading.values, reading.sigma)
         self._history.append((piece, reading))
+        self._speeds.append(math.hypot(*self._filter.x[f.VELOCITY].tolist()))
         self._quality = Quality()
         act = {
             State.WAITING: self._wait,
@@ -179,8 +182,7 @@ class Tracker:
         self._pace.add(evidence, flow := self._vision.flow(self._filter), self._monitor.good and piece.has_edges)
         if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)
-        margin = self._filter.speed_sigma * self._stillness.still
-        stopping = self._reckoning and self._is_slow(margin) and evidence.paired - evidence.by_chance < FEW_EVENTS
+        stopping = self._reckoning and self._is_slow() and evidence.paired - evidence.by_chance < FEW_EVENTS
         self._stopping_slices = self._stopping_slices + 1 if stopping else max(self._stopping_slices - 2, 0)
         if self._stopping_slices > STOPPING_SLICES:
             self._filter.rest(piece.t_us)
@@ -214,7 +216,7 @@ class Tracker:
     def _search(self, piece: Slice, reading: Reading | None) -> Trigger | None:
         """Coasts, and tries the mapper's provisional maps: from the IMU's velocity if there is one, and from none."""
         self._coast(piece, reading)
-        if self._reckoning and self._stillness.still and self._is_slow(self._filter.speed_sigma):
+        if self._reckoning and self._stillness.still and self._is_slow():
             self._filter.rest(piece.t_us)
             return Trigger.STOPPED
         if not (offer := self._due_offer(piece)):
@@ -273,14 +275,18 @@ class Tracker:
                 if piece.t_us > self._filter.t_us + SLICE_US:
                     self._coast(piece, reading)
             never_left = self._stillness.still and t_us - self._held_us < FALSE_WAKE_US
-            if not (self._reckoning and (never_left or self._is_slow(0.0))):
+            if not (self._reckoning and (never_left or self._is_slow())):
                 return Trigger.BLINDED
         self._filter.rest(t_us)
         return Trigger.STOPPED
 
-    def _is_slow(self, speed_margin: float) -> bool:
-        """The rate of turn is the gyro's mean over a tenth of a second, because motors shake a resting rig."""
-        if math.hypot(*self._filter.x[f.VELOCITY]) > RESTING_SPEED + speed_margin:
+    def _is_slow(self) -> bool:
+        """A still IMU after a braking means a stop, and what is left of the speed is the filter's error.
+
+        The rate of turn is the gyro's mean over a tenth of a second, because motors shake a resting rig.
+        """
+        error = max(self._filter.speed_sigma, SPEED_LEFT * max(self._speeds)) if self._stillness.still else 0
+        if self._speeds[-1] > RESTING_SPEED + error:
             return False
         rate = self._inertial.in_camera(self._stillness.recent)[:3] - self._filter.x[f.GYRO_BIAS]
         return math.hypot(*rate) < RESTING_RATE

@@ -145,7 +145,7 @@ def test_the_covariance_is_propagated_by_the_motions_jacobian(rng):
     def propagated(error, P):
         state, attitude = x + error, R @ rotation(error[angle])
         state[angle] = 0
-        kalman.propagate(state, attitude, P, 0.01, (0.0, 0.0), np.zeros(9))
+        kalman.propagate(state, attitude, P, 0.01, 0.8, (0.0, 0.0), np.zeros(9))
         return state, attitude
 
     def error_after(error):
