@@ -48,6 +48,11 @@ class Survey:
         """The pair's fault, once that is sure."""
         return [Finding(self._fault, FAULTS[self._fault])] if self._fault else []
 
+    @property
+    def calm(self) -> bool:
+        """Whether the pair has passed, and no frame has spoken against it lately."""
+        return self.passed and not self._strikes
+
     def add(self, frame: Frame, known_shift_px: float) -> None:
         """Takes a frame in which edges move, and the row shift as it is estimated now."""
         pixels = initialisation.fresh_edges(frame.left, frame.left.shape[1] / 40, PROBES)[:, :2].astype(np.int32)

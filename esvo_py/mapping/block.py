@@ -25,11 +25,12 @@ STRAIGHT_PX = 5.0  # an edge is taken to move this far at constant speed, so slo
 
 # A keyframe is due when the image has moved this far, in focal lengths, but not sooner or later than this.
 KEYFRAME_TRAVEL, KEYFRAME_US = 0.035, (150_000, 400_000)
-FAST_TRAVEL = 0.15  # after this it is due at once, or landmarks would leave the view before they are refined
+FAST_TRAVEL = 0.15  # after this it is due after two frames, or landmarks would leave the view before they are refined
 YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend the first stereo matches
 LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
 NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
+MANY_LANDMARKS = 2000  # in view; beyond this, half of the events still place them well
 STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
 TRUSTED_SIGMA = 0.015  # of the depth: a landmark that is known worse stays out of depth images and the cloud
 
@@ -81,7 +82,7 @@ class BlockMapper:
 
     def recover(self, frame: Frame, T_world_rect: Array, twist: Array) -> Array | None:
         """After a loss, the correction that puts a guessed pose back into the map. If none does, the map is retired."""
-        self._sums[:], self._since_keyframe, self._travel = 0, [], 0.0
+        self._sums, self._since_keyframe, self._travel = np.zeros_like(self._sums), [], 0.0
         fresh = self.provisional_edges(frame, twist)
         for T_guess in (T_world_rect, self._T_world_rect):
             slots, edges = landmarks.view(self._landmarks, inverse(T_guess), self._pinhole)
@@ -97,7 +98,9 @@ class BlockMapper:
 
     def trusted_edges(self, T_world_rect: Array) -> Array:
         """The edges whose depth is worth showing, as seen from a pose."""
-        slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
+        slots, edges = self._slots, self.edges
+        if np.abs(T_world_rect - self._T_world_rect).max() > 1e-9:
+            slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
         return edges.compress(self._landmarks["trusted"][slots] > 0)
 
     def observed(self, T_world_rect: Array) -> tuple[Array, Array, Array, Array]:
@@ -117,18 +120,21 @@ class BlockMapper:
         self._T_world_rect = T_world_rect
         self._slots, self.edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
 
-    def _project(self, T_world_rect: Array, twist: Array) -> list[Array]:
+    def _project(self, edges: Array, T_world_rect: Array, twist: Array) -> list[Array]:
         T_rect_map, misalignment = inverse(T_world_rect) @ self._T_world_rect, self.window.misalignment
-        return [e.project(self.edges, T_rect_map, twist, side, self._pinhole, misalignment) for side in (LEFT, RIGHT)]
+        return [e.project(edges, T_rect_map, twist, side, self._pinhole, misalignment) for side in (LEFT, RIGHT)]
 
     def _watch(self, slices: list[Slice], poses: Poses) -> None:
-        """Pairs the events with the landmarks."""
-        sums = np.zeros((2, len(self._slots)), e.EVENT_SUMS)
-        rho = float(self.edges["rho"].mean()) if len(self.edges) else 0.0
+        """Pairs the events with the landmarks. Many landmarks take turns, by frames, since a keyframe spans several."""
+        slots, edges = self._slots, self.edges
+        rho = float(edges["rho"].mean()) if len(edges) else 0.0
         self._since_keyframe += [poses[piece.t_us] for piece in slices]
         flow = math.hypot(*poses[slices[-1].t_us][1] * (rho, rho, rho, 1, 1, 1))
         self._travel += flow * SLICE_S * len(slices)
-        flow_px = flow * self._pinhole[0]
+        if len(slots) > MANY_LANDMARKS and self.window.linked >= YOUNG_KEYFRAMES:
+            due = (slots + slices[-1].t_us // FRAME_US) & 1 == 0
+            slots, edges = slots.compress(due), edges.compress(due)
+        sums, flow_px = np.zeros((2, len(slots)), e.EVENT_SUMS), flow * self._pinhole[0]
         size = math.ceil(len(slices) / (1 + flow_px * SLICE_S * len(slices) // STRAIGHT_PX))
         stride = max(size, 2)  # in fast motion, every other slice has events enough
         for group in (slices[start : start + size] for start in range(0, len(slices), stride)):
@@ -136,18 +142,17 @@ class BlockMapper:
             ends_s = [(piece.t_us - middle.t_us) * 1e-6 for piece in group]
             at_s, span_s = (ends_s[0] - SLICE_S + ends_s[-1]) / 2, ends_s[-1] - ends_s[0] + SLICE_S
             T_world_rect, twist = poses[middle.t_us]
-            for side, seen in enumerate(self._project(moved(T_world_rect, at_s * twist), twist)):
+            for side, seen in enumerate(self._project(edges, moved(T_world_rect, at_s * twist), twist)):
                 events = _joined([piece.right if side else piece.left for piece in group], ends_s)
                 e.observe(seen, events, (at_s, span_s), (GATE_PX, FLOW_SIGMA * flow_px), 0, self._pinhole, sums[side])
-        self.moving.update(self.edges, sums, GATE_PX)
-        hidden = self.moving.covers(self.edges)
-        sums[:, hidden] = 0
-        self._hidden[self._slots[hidden]] = True
-        landmarks.add_sums(self._sums, self._slots, sums)
+        self.moving.update(edges, sums, GATE_PX)
+        hidden = self.moving.covers(edges)
+        self._hidden[slots[hidden]] = True
+        landmarks.add_sums(self._sums, slots, sums, hidden)
 
     def _keyframe_is_due(self) -> bool:
         waited_us, young = len(self._since_keyframe) * SLICE_US, self.window.linked < YOUNG_KEYFRAMES
-        soonest_us = FRAME_US if young or self._travel > FAST_TRAVEL else KEYFRAME_US[0]
+        soonest_us = FRAME_US if young else 2 * FRAME_US if self._travel > FAST_TRAVEL else KEYFRAME_US[0]
         far_enough = self._travel >= (KEYFRAME_TRAVEL / 2 if young else KEYFRAME_TRAVEL)
         return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and far_enough)
 
@@ -159,11 +164,11 @@ class BlockMapper:
         self._since_keyframe, self._travel = [], 0.0
         self._look_from(T_world_rect)
         slots, sums = self._slots, self._sums.take(self._slots, axis=1)
-        self._sums[:] = 0
+        self._sums.view(np.float32).fill(0)
         if not sums["count"].any():
             return np.eye(4)
 
-        seen, typical_rho = self._project(T_world_rect, twist), float(np.median(self.edges["rho"]))
+        seen, typical_rho = self._project(self.edges, T_world_rect, twist), float(np.median(self.edges["rho"]))
         self.window.add(t_us, T_world_rect, mean_twist, typical_rho)
         self.window.observe(slots, seen, sums)
         for side in (LEFT, RIGHT):
@@ -228,7 +233,7 @@ class BlockMapper:
         self._cloud.add(retired)
         self._retired.append(retired)
         self._landmarks["health"][slots] = 0
-        self._sums[:, slots] = 0
+        self._sums[:, slots] = np.zeros((), e.EVENT_SUMS)
         self.window.forget(slots)
 
 

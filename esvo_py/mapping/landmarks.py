@@ -91,12 +91,12 @@ def positions(landmarks: Array, slots: Array) -> Array:
 
 
 @kernel
-def add_sums(totals: Array, slots: Array, sums: Array) -> None:
-    """`totals[:, slots] += sums`, ten times as fast."""
+def add_sums(totals: Array, slots: Array, sums: Array, left_out: Array) -> None:
+    """`totals[:, slots] += sums`, ten times as fast, but for those `left_out`."""
     for side in range(2):
         total, more = totals[side].view(np.float32), sums[side].view(np.float32)
         for i in range(len(slots)):
-            for field in range(SUM_FIELDS):
+            for field in range(0 if left_out[i] else SUM_FIELDS):
                 total[slots[i] * SUM_FIELDS + field] += more[i * SUM_FIELDS + field]
 
 

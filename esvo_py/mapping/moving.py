@@ -10,6 +10,7 @@ import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.numerics.edges import tiles_of
+from esvo_py.numerics.jit import kernel
 
 COLUMNS = 20  # of square tiles; a person 4 m away is about one wide
 MEMORY = 0.5  # from frame to frame; a walker crosses a tile in two or three
@@ -29,11 +30,8 @@ class MovingMask:
 
     def update(self, edges: Array, sums: Array, gate_px: float) -> None:
         """Takes EDGE records and one frame's EVENT_SUMS (2, n) of them."""
-        tiles, count = tiles_of(edges, self.mask.shape, self._pinhole), np.maximum(sums["count"], 1)
-        scatter = (sums["rr"] - sums["r"] ** 2 / count) / (gate_px**2 / 3)
-        for total, values in zip(self._sums, (count - 1, scatter)):
-            total *= MEMORY
-            total += np.bincount(tiles, values.sum(0), self.mask.size).reshape(self.mask.shape)
+        self._sums *= MEMORY
+        _add_scatter(tiles_of(edges, self.mask.shape, self._pinhole), sums, gate_px**2 / 3, self._sums.reshape(2, -1))
         freedom, scatter = (cv2.GaussianBlur(total, (3, 3), 0) for total in self._sums)
         ratio, busy = scatter / (freedom + 1e-6), freedom > LEAST_EVENTS
         static = np.sort(np.append(ratio[busy], [STATIC_SCATTER] * 8))[int(STATIC_QUANTILE * (busy.sum() + 8))]
@@ -44,3 +42,12 @@ class MovingMask:
     def covers(self, edges: Array) -> Array:
         """Which of these EDGE records lie under the mask."""
         return self.mask.ravel()[tiles_of(edges, self.mask.shape, self._pinhole)]
+
+
+@kernel
+def _add_scatter(tiles: Array, sums: Array, uniform_variance: float, totals: Array) -> None:
+    for side in range(2):
+        for i in range(len(tiles)):
+            count = max(sums[side, i].count, 1)
+            totals[0, tiles[i]] += count - 1
+            totals[1, tiles[i]] += (sums[side, i].rr - sums[side, i].r ** 2 / count) / uniform_variance

@@ -26,6 +26,7 @@ from esvo_py.depth.stage import DepthStage
 from esvo_py.mapping.block import BlockMapper
 from esvo_py.mapping.cloud import Cloud
 from esvo_py.mapping.inertial import Waypoint
+from esvo_py.mapping.weights import surest
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import R_BODY_OPTICAL, inverse, rigid, rotate_twist, transform
 from esvo_py.rig import Rig
@@ -33,6 +34,7 @@ from esvo_py.settings import Settings
 from esvo_py.tracking.given import standing
 
 RESURVEY_US = 250_000  # between two surveys of the pair, unless the tracker waits for the first verdict
+CALM_RESURVEY_US = 1_000_000  # the same while nothing speaks against the pair
 SILENT_SHARE = 0.1  # of the left camera's events; a right camera with fewer is silent, and there is nothing to compare
 LEAST_DISPARITY_PX = 1.5  # below it, the usual error of a calibration is a tenth of the depth
 
@@ -160,7 +162,7 @@ class Mapper:
         if self._survey.passed and not passed and abs(self._survey.row_shift_px - self.misalignment_px) > 1:
             misalignment[e.PITCH] = self._survey.row_shift_px - misalignment[e.ROW_SHIFT]  # less is found by refining
         if self._survey.passed or self._survey.findings or self._poses != "tracked":
-            self._resurvey_us = frame.t_us + RESURVEY_US
+            self._resurvey_us = frame.t_us + (CALM_RESURVEY_US if self._survey.calm else RESURVEY_US)
 
     def _hand_out(self, keyframe: Keyframe) -> None:
         changed_us, changes = map(np.array, zip(*self._changes))
@@ -202,8 +204,6 @@ class Mapper:
         if self.keyframe and self._posed and (t_us := frame.t_us - 2 * SLICE_US) in self._posed[2]:
             now = Waypoint(t_us, *self._posed[2][t_us])  # the newest pose that a late IMU's samples still cover
         imu = self._block.window.inertial.estimate(self._block.window.covariance, now)
-        proven = np.zeros(len(edges), bool) if provisional else self._block.proven
-        if not provisional:
-            clear = ~self._block.moving.covers(edges)
-            edges, proven = edges.compress(clear), proven[clear]
+        kept = surest(edges, np.zeros(len(edges), bool) if provisional else self._block.moving.covers(edges))
+        edges, proven = edges.take(kept), np.zeros(len(kept), bool) if provisional else self._block.proven[kept]
         return EdgeMap(frame.t_us, edges, *poses, misalignment, frame.decay_s, self._epoch, provisional, imu, proven)

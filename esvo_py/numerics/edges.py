@@ -43,11 +43,14 @@ def centre_shift(misalignment: Array) -> Array:
     return np.array([misalignment[COLUMN_SHIFT] + misalignment[YAW], misalignment[ROW_SHIFT] + misalignment[PITCH]])
 
 
+@kernel
 def tiles_of(edges: Array, shape: tuple[int, ...], pinhole: Array) -> Array:
     """For EDGE records, flat indices into a grid of this shape over the left image; the nearest tile if outside."""
-    column = ((edges["x"] * pinhole[0] + pinhole[1]) * (shape[1] / pinhole[4])).astype(int).clip(0, shape[1] - 1)
-    row = ((edges["y"] * pinhole[0] + pinhole[2]) * (shape[0] / pinhole[5])).astype(int).clip(0, shape[0] - 1)
-    return row * shape[1] + column
+    tiles, across, down = np.empty(len(edges), np.int64), shape[1] / pinhole[4], shape[0] / pinhole[5]
+    for i in range(len(edges)):
+        column = min(max(int((edges[i].x * pinhole[0] + pinhole[1]) * across), 0), shape[1] - 1)
+        tiles[i] = min(max(int((edges[i].y * pinhole[0] + pinhole[2]) * down), 0), shape[0] - 1) * shape[1] + column
+    return tiles
 
 
 @inline

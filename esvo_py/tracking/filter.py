@@ -60,12 +60,14 @@ class MotionFilter:
     @property
     def twist(self) -> Array:
         """Linear and angular velocity in the camera's frame."""
-        return np.concatenate([self.x[VELOCITY] @ self.R, self.x[RATE]])
+        twist = self.x[TWIST].copy()
+        twist[:3] = self.x[VELOCITY].dot(self.R)
+        return twist
 
     @property
     def speed_sigma(self) -> float:
         """The standard deviation of the velocity, over all three axes."""
-        return math.sqrt(self.P[VELOCITY, VELOCITY].trace())
+        return math.sqrt(sum(self.P.diagonal()[VELOCITY].tolist()))
 
     @property
     def pose_covariance(self) -> Array:

@@ -15,7 +15,7 @@ from esvo_py.tracking import kalman
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.silence import silent_edges
 
-MOST_EDGES, NULL_PROBES = 700, 200  # more cost time and gain no accuracy
+NULL_PROBES = 200  # of a slice and camera; they give the events that pair by chance to about a tenth
 NARROWEST_GATE_PX, WIDEST_GATE_PX = 1.5, 5.0  # about three of an event's standard deviations; half the edges' spacing
 STEP_SIGMA_PX, MOST_STEPS = 0.5, 10  # a slice is split until a step's prediction is this good, into 1 ms at the least
 EDGE_VARIANCE = 0.15**2  # what no number of events averages away, in pixels squared
@@ -43,16 +43,11 @@ class Evidence(NamedTuple):
 
 
 class Vision:
-    """The surest edges of one map, ready to be aligned with slices."""
+    """The edges of one map, ready to be aligned with slices."""
 
     def __init__(self, edge_map: EdgeMap, pinhole: Array) -> None:
         edges = edge_map.edges
         proven = np.ones(len(edges), bool) if edge_map.proven is None else edge_map.proven
-        if len(edges) > MOST_EDGES:
-            # The newest edges are all that covers a part of the scene just come into view, so luck has a part too.
-            luck = np.arange(1, len(edges) + 1) * 0.618034 % 1
-            kept = np.sort(np.argpartition(luck * (edges["variance"] + 0.1), MOST_EDGES)[:MOST_EDGES])
-            edges, proven = edges.take(kept), proven[kept]
         self._proven, self.proven_count = proven, int(proven.sum())
         self.trust_in_new = NEW_WEIGHT if self.proven_count > ENOUGH_PROVEN else 1.0
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
