@@ -107,10 +107,10 @@ class MotionFilter:
         self.x[TWIST] *= fading
         self.predict(t_us)
 
-    def rest(self, t_us: int) -> None:
+    def rest(self, t_us: int, sigma: float = REST_SIGMA) -> None:
         """Stands still until `t_us`, ready to move off."""
         self.forget(slice(TWIST.start, ACCELERATIONS.stop))
-        self.loosen(TWIST, REST_SIGMA)
+        self.loosen(TWIST, sigma)
         self.t_us = t_us
 
     def correct(self, step: Array, P: Array) -> None:

@@ -15,17 +15,18 @@ from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.doubt import Doubt
-from esvo_py.tracking.filter import MotionFilter
+from esvo_py.tracking.filter import REST_SIGMA, MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
 from esvo_py.tracking.quality import Pace, QualityMonitor
 from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Trial, try_map
 from esvo_py.tracking.states import TRANSITIONS, Trigger
-from esvo_py.tracking.stillness import Stillness
+from esvo_py.tracking.stillness import Rest, Stillness
 from esvo_py.tracking.uncertainty import Uncertainty
 from esvo_py.tracking.vision import ENOUGH_PROVEN, Vision
 
 UP = np.array([0.0, 0, 1])
-KEPT_SLICES = 30  # for going back over: to try a map, or to coast from the last good pose
+KEPT_SLICES = 30  # for going back over, to try a map
+KEPT_READINGS = 150  # slices of the IMU, to coast from the last good pose or from a start that was too gentle to feel
 BURST_SLICES = 4  # coarse time stamps leave slices empty; one this soon after edges says nothing
 WAKING_PX = 0.3  # the camera has crept about this far before its events stand out from the noise
 PATIENCE_US = 75_000  # of poor quality, before tracking ends; a third as long at a stop
@@ -50,6 +51,7 @@ class Tracker:
         self._vision: Vision | None = None
         self._offer: EdgeMap | None = None
         self._history: deque[tuple[Slice, Reading | None]] = deque(maxlen=KEPT_SLICES)
+        self._readings: deque[tuple[int, Reading | None]] = deque(maxlen=KEPT_READINGS)
         self._monitor, self._pace, self._activity = QualityMonitor(), Pace(), Activity(rig.rectified.size)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
         self._up = self._up_without_imu = UP
@@ -84,6 +86,7 @@ class Tracker:
         if reading and self._inertial.in_use:
             self._stillness.add(piece.t_us, reading.values, reading.sigma)
         self._history.append((piece, reading))
+        self._readings.append((piece.t_us, reading))
         self._speeds.append(math.hypot(*self._filter.x[f.VELOCITY].tolist()))
         self._quality = Quality()
         act = {
@@ -166,7 +169,7 @@ class Tracker:
             self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
             return Trigger.INITIALISED
         self._maps_at_rest += self._stillness.still
-        if amid_movers and self._stillness.moving and self._set_off(offer, piece.t_us):
+        if amid_movers and self._set_off(offer, piece.t_us):
             return Trigger.BLINDED
         return None
 
@@ -201,6 +204,9 @@ class Tracker:
         """The pose stays exactly as it is until the map's edges fire again, or the IMU feels motion."""
         self._filter.rest(piece.t_us - SLICE_US // 2)
         self._held_us = piece.t_us
+        if self._reckoning and (rest := self._ended_rest(piece.t_us)):
+            self._filter.rest(rest.until_us, REST_SIGMA / 10)
+            self._catch_up()
         if self._vision is None:  # the rest began while lost
             return Trigger.BLINDED if self._stillness.moving or not self._reckoning else None
         calm = self._activity.calm_part(piece, self._vision.pixels)
@@ -215,7 +221,7 @@ class Tracker:
 
     def _search(self, piece: Slice, reading: Reading | None) -> Trigger | None:
         """Coasts, and tries the mapper's provisional maps: from the IMU's velocity if there is one, and from none."""
-        self._coast(piece, reading)
+        self._coast(piece.t_us, reading)
         if self._reckoning and self._stillness.still and self._is_slow():
             self._filter.rest(piece.t_us)
             return Trigger.STOPPED
@@ -244,7 +250,7 @@ class Tracker:
         readings = [reading.values for _, reading in self._history if reading]
         if offer.epoch or not (readings and self._inertial.in_use):
             return offer
-        mean = self._stillness.at_rest[1] if self._stillness.at_rest else np.mean(readings, axis=0)
+        mean = self._stillness.rest.reading if self._stillness.rest else np.mean(readings, axis=0)
         level = rotation_between(offer.T_odom_rect[:3, :3] @ self._inertial.in_camera(mean)[3:], UP)
         self._up_without_imu = level @ UP  # an IMU that turns out wrong must not leave the world tilted
         return replace(offer, T_odom_rect=transform(level) @ offer.T_odom_rect)
@@ -257,23 +263,30 @@ class Tracker:
 
     def _set_off(self, offer: EdgeMap, t_us: int) -> bool:
         """Starts dead reckoning from the rest that has just ended, so that the world can be told from what moves."""
-        if self._stillness.at_rest is None or t_us - self._stillness.at_rest[0] > KEPT_SLICES * SLICE_US:
+        if not (rest := self._ended_rest(t_us)):
             return False
-        _, values, sigma = self._stillness.at_rest
-        start_us = self._history[0][0].t_us - 3 * SLICE_US // 2
-        self._filter = MotionFilter.resting(offer.T_odom_rect, start_us, self._inertial.in_camera(values), sigma)
+        reading = self._inertial.in_camera(rest.reading)
+        self._filter = MotionFilter.resting(offer.T_odom_rect, rest.until_us, reading, rest.sigma)
         self._T_world_odom, self._at_rest = offer.T_world_odom, self._filter.x[np.r_[f.GYRO_BIAS, f.GRAVITY]]
-        for earlier in self._history:
-            self._coast(*earlier)
+        self._catch_up()
         return True
+
+    def _ended_rest(self, t_us: int) -> Rest | None:
+        """The IMU's last rest, if it has ended and its readings since are still kept."""
+        rest = self._stillness.rest
+        return rest if rest and self._stillness.moving and t_us - rest.until_us < KEPT_READINGS * SLICE_US else None
+
+    def _catch_up(self) -> None:
+        """Coasts from the filter's time to the present."""
+        for t_us, reading in self._readings:
+            if t_us > self._filter.t_us + SLICE_US:
+                self._coast(t_us, reading)
 
     def _give_up(self, t_us: int) -> Trigger:
         """Goes back to the last state that the events bore out, and from there rests or coasts."""
         self._filter, self._offer, self._monitor = copy(self._last_good), None, QualityMonitor()
         if self._reckoning or not self._pace.slowing:
-            for piece, reading in self._history:
-                if piece.t_us > self._filter.t_us + SLICE_US:
-                    self._coast(piece, reading)
+            self._catch_up()
             never_left = self._stillness.still and t_us - self._held_us < FALSE_WAKE_US
             if not (self._reckoning and (never_left or self._is_slow())):
                 return Trigger.BLINDED
@@ -291,9 +304,9 @@ class Tracker:
         rate = self._inertial.in_camera(self._stillness.recent)[:3] - self._filter.x[f.GYRO_BIAS]
         return math.hypot(*rate) < RESTING_RATE
 
-    def _coast(self, piece: Slice, reading: Reading | None) -> None:
-        """Follows the IMU while that is of use, and otherwise comes to a halt."""
-        t_us = piece.t_us - SLICE_US // 2
+    def _coast(self, end_us: int, reading: Reading | None) -> None:
+        """Follows the IMU through a slice while that is of use, and otherwise comes to a halt."""
+        t_us = end_us - SLICE_US // 2
         if self._reckoning:
             self._filter.predict(t_us)
             self._inertial.update(self._filter, reading)

@@ -1,5 +1,6 @@
 """Tries a provisional map, made from one stereo pair, on the slices since it was made."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ START_PX = 0.1  # the standard deviation of the position: the map was made from 
 # texture it can settle on a false one. So a narrow one is made too, and the wide one must explain clearly more events.
 START_TRAILS_PX, WIDE_LEAD = (3.0, 16.0), 1.15
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
-LEAST_COVER = 0.8  # of the strips that both cameras see; five people close by fill less
+LEAST_COVER = 0.8  # of the strips that both cameras see; five people close by seldom fill more
+GRID = 5, 8  # rows and columns, for the cover of the whole image
+ROW_DEPTH = 0.5  # the far edges' inverse depth over the near ones'; a room gives less
 
 
 class Trial(NamedTuple):
@@ -52,7 +55,7 @@ def try_map(
     """The trial, if it tracks well. A `guide` is a filter that has followed the IMU, and knows the velocity.
 
     Without one, a single moving thing would fit as well as the world does. Then the fit must cover much of the view,
-    unless the IMU confirms that the rig moves.
+    unless the IMU confirms that the rig moves. An IMU that feels no motion asks for more.
     """
     vision = Vision(offer, rectified.pinhole)
     if len(vision) < FEWEST_EDGES:
@@ -67,7 +70,10 @@ def try_map(
             vision.trust_in_new = 0
         trials.append(_follow(Trial(motion, vision, QualityMonitor()), slices, inertial))
     best = trials[-1][1] if trials[-1][0] > WIDE_LEAD * trials[0][0] else trials[0][1]
-    confirmed = guide is not None or imu_moves or _fills_the_view(offer, best.motion, rectified)
+    like_the_world = _fills_the_view(offer, best.motion, rectified) and not (
+        inertial.in_use and _is_a_row(offer, rectified)
+    )
+    confirmed = guide is not None or imu_moves or like_the_world
     return best if best.monitor.good and confirmed else None
 
 
@@ -90,6 +96,17 @@ def _fills_the_view(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) 
     return bool(active[1:].mean() > LEAST_COVER or (both_sides and z > 3 * np.hypot(x, y)))
 
 
+def _is_a_row(offer: EdgeMap, rectified: Rectified) -> bool:
+    """Whether the edges lie at about one distance and leave gaps, as those of people before a silent background do."""
+    counts = np.bincount(tiles_of(offer.edges, GRID, rectified.pinhole), minlength=math.prod(GRID)).reshape(GRID)
+    far, near = np.percentile(offer.edges["rho"], (15, 85))
+    return bool(far > ROW_DEPTH * near and _active(counts[:, 1:]).mean() < LEAST_COVER)
+
+
+def _active(counts: Array) -> Array:
+    return counts > max(0.15 * counts.mean(), 1)  # noise alone gives a stray match
+
+
 def _strips(offer: EdgeMap, rectified: Rectified) -> Array:
     counts = np.bincount(tiles_of(offer.edges, (1, STRIPS), rectified.pinhole), minlength=STRIPS)
-    return counts > max(0.15 * counts.mean(), 2)  # noise alone gives a stray match or two
+    return _active(counts) & (counts > 2)
