@@ -75,8 +75,7 @@ class Tracker:
             self._vision, self._T_world_odom = Vision(edge_map, self._rectified.pinhole), edge_map.T_world_odom
             if self._vision.proven_count > ENOUGH_PROVEN:
                 self._guided_until_us = edge_map.t_us + GUIDED_US
-            if self._reckoning and edge_map.t_us < self._guided_until_us:
-                self._vision.trust_in_new = 0
+            self._guide(self._vision, edge_map.t_us)
 
     def step(self, piece: Slice) -> Motion:
         """The motion at the end of the slice."""
@@ -151,6 +150,11 @@ class Tracker:
             if self._state == State.HOLDING:  # the braking must not wake it
                 self._stillness.clear()
 
+    def _guide(self, vision: Vision, t_us: int) -> None:
+        """While the IMU's velocity is sound, edges that may lie on moving things have no say."""
+        if self._reckoning and t_us < self._guided_until_us:
+            vision.trust_in_new = 0
+
     def _skip_to(self, t_us: int) -> Trigger | None:
         """Nothing is known of a long gap between slices, so no motion is carried across it."""
         self._history.clear()
@@ -215,6 +219,8 @@ class Tracker:
         if seen or (self._reckoning and self._stillness.moving):
             waking = WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / self._vision.typical_rho, 1], 3)
             self._filter.loosen(f.POSE, waking)
+            self._guided_until_us = piece.t_us + GUIDED_US
+            self._guide(self._vision, piece.t_us)
             return Trigger.WOKE
         everything_moves = all(earlier.has_edges for earlier, _ in self._history) and self._activity.widespread
         return Trigger.BLINDED if everything_moves and not self._reckoning else None
