@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
+from esvo_py import offline
 from esvo_py.cli.main import main
 from esvo_py.evaluation.trajectory import score_trajectory
 from esvo_py.io.results import read_map, read_poses
@@ -65,3 +66,12 @@ def test_a_missing_file_is_one_line(tmp_path, capsys):
     assert run(tmp_path, tmp_path / "out") == 1
     assert capsys.readouterr().err.count("\n") == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_surfaces_made_on_another_core_give_the_same_result(sequence, tmp_path, monkeypatch):
+    monkeypatch.setattr(offline, "BATCH_BYTES", 1)
+    for name, events in (("in turn", 10**9), ("overlapped", 0)):
+        monkeypatch.setattr(offline, "FLOOD_EVENTS", events)
+        assert run(sequence, tmp_path / name) == 0
+    for file in ("trajectory.txt", "quality.csv", "map.ply"):
+        assert (tmp_path / "in turn" / file).read_bytes() == (tmp_path / "overlapped" / file).read_bytes()
