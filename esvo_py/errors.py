@@ -27,5 +27,9 @@ class MapError(EsvoError):
     """A saved map is missing, damaged or newer than this program, or does not suit the rig."""
 
 
+class ModelError(EsvoError):
+    """A learned model is missing, damaged or of the wrong kind, or cannot be trained."""
+
+
 class NoResultError(EsvoError):
     """A run has read its input, and found no pose in it."""

@@ -1,4 +1,7 @@
-"""Depth from where events' rays cross: EMVS (Rebecq et al. 2018), and MC-EMVS for two (Ghosh and Gallego 2022)."""
+"""Depth from where events' rays cross: MC-EMVS (Ghosh and Gallego 2022), read out by a tiny network.
+
+With one camera it is EMVS (Rebecq et al. 2018). The read-out is after DERD-Net (Hitzges, Ghosh and Gallego 2025).
+"""
 
 import math
 
@@ -7,7 +10,9 @@ import numpy as np
 
 from esvo_py.data import Array, DepthImage, Frame, Poses
 from esvo_py.depth.history import RAY, History
-from esvo_py.depth.shared import clear_peak, depth_image, median_filter, splat
+from esvo_py.depth.learned.model import Model
+from esvo_py.depth.learned.neighbourhoods import neighbourhoods
+from esvo_py.depth.shared import depth_image, splat
 from esvo_py.mapping.matching import widest_disparity
 from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
@@ -17,12 +22,9 @@ RAYS_PER_PIXEL = 0.8  # bounds the cost; more rays hardly sharpen the peaks
 TRAVEL_BASELINES = 3  # a longer way would need finer planes
 FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart, or 2 % if that is more
 CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
-LEAST_FOCUS = 0.05  # in rays squared per pixel: noise stays below this
-MOST_RIVALRY = 0.45  # of the best peak, which the second best must stay below
-WIDEST_PEAK = 10  # planes above half of the best focus; a wider peak means that the rays cross too gently
-LEAST_SHARED = 0.4  # of the best focus that the left camera reaches alone
 NEWEST_SHARE = 0.5  # of the left rays, which choose the pixels that get a depth
-MEDIAN_RADIUS_PX, FEWEST = 4, 14  # pixels that must agree: an edge that crosses the window gives about 18
+LEAST_FOCUS = 0.005  # in rays squared per pixel: below this the network is not asked
+MOST_ERROR = 0.02  # of the depth: a cell whose expected error is larger stays unknown
 
 
 class Rays:
@@ -30,34 +32,60 @@ class Rays:
 
     needs_poses = True
 
-    def __init__(self, rectified: Rectified) -> None:
-        self._rectified, self._history = rectified, History(rectified, LONGEST_US, PERIOD_US)
-        width, height = rectified.size
-        self._planes = math.ceil(math.asinh(widest_disparity(width) * GROWTH / FIRST_STEP_PX) / GROWTH)
-        self._cells = height // CELL_PX + 1, width // CELL_PX + 1
+    def __init__(self, rectified: Rectified, model: Model) -> None:
+        self._rectified, self._model, self._history = rectified, model, History(rectified, LONGEST_US, PERIOD_US)
 
     def step(self, frame: Frame, poses: Poses) -> DepthImage | None:
-        """Sweeps the planes, one at a time so that the counts stay in the processor's cache."""
+        """The network says how far from a cell's best plane the surface lies, and how large its error will be."""
         if not self._history.add(frame, poses):
             return None
         most, furthest_m = int(RAYS_PER_PIXEL * frame.left.size), TRAVEL_BASELINES * self._rectified.baseline_m
         _, *sides = zip(*self._history.rays(most, furthest_m))
         left, right = (np.concatenate([piece.view(np.float32) for piece in rays]).view(RAY) for rays in sides)
-        cameras = [left, right] if right.size else [left]
-        counts = np.zeros((len(cameras), *np.multiply(self._cells, CELL_PX)), np.float32)
-        volume, alone = np.empty((self._planes, *self._cells), np.float32), np.zeros(self._cells, np.float32)
-        for k, disparity in enumerate(_disparity(np.arange(self._planes))):
+        volume = Volume(left, right, self._rectified.size)
+        rows, columns = volume.cells.T
+        offset, log_error = self._model.run(features=volume.neighbourhoods(volume.cells))
+        disparity, error = np.zeros((2, *volume.best.shape), np.float32)
+        disparity[rows, columns] = plane_disparity(volume.best[rows, columns] + offset)
+        error[rows, columns] = np.exp(log_error)
+        found = volume.draw(disparity * (error < MOST_ERROR * disparity))
+        variance = 2 * np.square(error.repeat(CELL_PX, 0).repeat(CELL_PX, 1)[: found.shape[0], : found.shape[1]])
+        return depth_image(frame.t_us, found, variance, self._rectified)
+
+
+class Volume:
+    """How well rays are in focus, for each cell and plane. `cells` (n, 2) are those with an edge: row and column."""
+
+    def __init__(self, left: Array, right: Array, size: tuple[int, int]) -> None:
+        """Sweeps the planes, one at a time so that the counts stay in the processor's cache."""
+        self._newest, self._size = left[: int(NEWEST_SHARE * len(left))], size
+        planes = math.ceil(math.asinh(widest_disparity(size[0]) * GROWTH / FIRST_STEP_PX) / GROWTH)
+        grid, cameras = (size[1] // CELL_PX + 1, size[0] // CELL_PX + 1), [left, right] if right.size else [left]
+        counts = np.zeros((len(cameras), *np.multiply(grid, CELL_PX)), np.float32)
+        focus = np.empty((planes, 2, *grid), np.float32)
+        for k, disparity in enumerate(plane_disparity(np.arange(planes))):
             for rays, image in zip(cameras, counts):
                 vote(rays, disparity, image)
-            volume[k], own = (cv2.GaussianBlur(f, (0, 0), BLUR_CELLS) for f in take_focus(counts[0], counts[-1]))
-            np.maximum(alone, own, out=alone)
-        # What only the left camera sees may still meet a stray edge of the right one, but is less in focus there.
-        cells = _disparity(best_planes(volume, np.maximum(LEAST_SHARED * alone, LEAST_FOCUS)))
-        found = draw(left[: int(NEWEST_SHARE * len(left))], cells, *frame.left.shape)
-        return depth_image(frame.t_us, *median_filter(found, found > 0, MEDIAN_RADIUS_PX, FEWEST), self._rectified)
+            focus[k] = take_focus(counts[0], counts[-1])
+        self._smooth = np.stack([cv2.GaussianBlur(fused, (0, 0), BLUR_CELLS) for fused in focus[:, 0]], -1)
+        self._roots, self.best = np.sqrt(focus.transpose(2, 3, 0, 1), order="C"), self._smooth.argmax(-1)
+        inner = (self.best > 0) & (self.best < planes - 1) & (self._smooth.max(-1) > LEAST_FOCUS)
+        self.pixels = np.argwhere(self.draw(plane_disparity(self.best).astype(np.float32) * inner) > 0)
+        has_edge = np.zeros(grid, bool)
+        has_edge[tuple(self.pixels.T // CELL_PX)] = True
+        self.cells = np.argwhere(has_edge)
+
+    def neighbourhoods(self, cells: Array) -> Array:
+        """The network's input for each of these cells."""
+        return neighbourhoods(self._roots, self._smooth, self.best, np.ascontiguousarray(cells))
+
+    def draw(self, disparity: Array) -> Array:
+        """An image of the pixels where the newest left rays meet their cell's disparity."""
+        return draw(self._newest, disparity, *self._size[::-1])
 
 
-def _disparity(plane: Array) -> Array:
+def plane_disparity(plane: Array) -> Array:
+    """In pixels; the plane may have a fraction."""
     return FIRST_STEP_PX / GROWTH * np.sinh(GROWTH * plane)
 
 
@@ -93,18 +121,6 @@ def take_focus(left: Array, right: Array) -> Array:
                     focus[kind, v // CELL_PX, cell] = total / np.float32(CELL_PX**2)
             sums[:] = 0
     return focus
-
-
-@kernel
-def best_planes(volume: Array, least: Array) -> Array:
-    """For each cell, the plane of best focus, with a fraction. NaN where the rays cross too gently or too often."""
-    planes = np.full(volume.shape[1:], np.nan, np.float32)
-    for row, column in np.ndindex(planes.shape):
-        scores = volume[:, row, column].copy()
-        plane = clear_peak(scores, float(least[row, column]), MOST_RIVALRY)
-        if plane > 0 and np.sum(scores > scores[round(plane)] / 2) <= WIDEST_PEAK:
-            planes[row, column] = plane
-    return planes
 
 
 @kernel

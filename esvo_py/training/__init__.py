@@ -1,0 +1,1 @@
+"""Training of the learned depth methods. Only this package needs PyTorch."""
