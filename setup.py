@@ -24,7 +24,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["esvo_py*"]),
-    package_data={"esvo_py": ["py.typed", "*/*.xml", "*/*.html"]},
+    package_data={"esvo_py": ["py.typed", "*/*.xml", "*/*.html", "depth/learned/*.onnx"]},
     data_files=[
         ("share/ament_index/resource_index/packages", ["resource/esvo_py"]),
         ("share/esvo_py", ["package.xml"]),
@@ -40,6 +40,7 @@ setup(
         "mcap>=1.2",
         "numba>=0.59",
         "numpy>=1.26",
+        "onnxruntime>=1.17",
         "opencv-python-headless>=4.6",
         "plotly",
         "pyyaml",
@@ -55,7 +56,8 @@ setup(
         ],
         "messages": ["catkin-pkg", "setuptools<80", *(f"ros-{name}; {HAS_WHEELS}" for name in MESSAGE_GENERATORS)],
         "rerun": ["rerun-sdk>=0.47"],
-        "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+        "train": ["onnx>=1.16", "torch>=2.6,<2.14"],
+        "test": ["hypothesis", "mypy", "onnx>=1.16", "pytest", "ruff", "torch==2.13.0", "types-PyYAML"],
     },
     entry_points={
         "console_scripts": ["esvo = esvo_py.cli.main:main", *(f"{n}_node = esvo_py.ros.main:main" for n in NODES)]

@@ -3,7 +3,9 @@
 /**:
   ros__parameters:
     # The algorithm. `esvo run --config` reads these too.
-    mapper: block           # makes the depth images: block, rays, dense or cooperative
+    mapper: block           # makes the depth images: block, rays, dense, cooperative, learned or mono
+    model: ""               # a file from `esvo train`; empty takes the shipped one
+    use_frames: true        # the learned mapper uses the cameras' grey frames, if there are any
     use_imu: true           # if there is one, and the calibration gives its mounting
     close_loops: true       # recognise places seen before, and remove the drift since
     occupancy: false        # build an occupancy map: a floor plan, a laser scan and a dense cloud

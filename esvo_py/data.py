@@ -58,6 +58,15 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Grey:
+    """An ordinary picture by an event camera's own pixels, as a DAVIS takes them."""
+
+    t_us: int
+    side: int
+    image: Array  # (height, width) uint8
+
+
+@dataclass(frozen=True)
 class Chunk:
     """A stretch of a recording. With the chunks before it, it holds everything stamped before `until_us`."""
 
@@ -65,6 +74,7 @@ class Chunk:
     right: Array
     imu: Array  # IMU, in time order
     until_us: int
+    grey: tuple[Grey, ...] = ()  # as the sensors gave them; read only for a method that uses them
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,7 @@ class Frame:
     right: Array
     decay_s: float  # that of a typical event; busy parts of the image have a shorter one, and quiet parts a longer
     slices: tuple[Slice, ...]
+    grey: tuple[Grey, ...] = ()  # the latest left and right one, rectified, if they are recent
 
 
 @dataclass(frozen=True)

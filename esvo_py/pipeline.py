@@ -62,6 +62,7 @@ class Pipeline:
         self.surfaces.add(LEFT, chunk.left)
         self.surfaces.add(RIGHT, chunk.right)
         self.surfaces.add_imu(chunk.imu)
+        self.surfaces.grey.add(chunk.grey if self.settings.wants_grey else ())
         for made in self.surfaces.advance(chunk.until_us):
             self.stage_seconds["surface"] += time.thread_time() - began_s
             yield made

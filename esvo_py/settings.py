@@ -7,7 +7,7 @@ from typing import Any
 
 from esvo_py.errors import SettingsError
 
-MAPPERS = ("block", "rays", "dense", "cooperative")
+MAPPERS = ("block", "rays", "dense", "cooperative", "learned", "mono")
 LIVE_POSES = "odometry", "tf"  # the values of `poses` that name a robot's topics
 
 
@@ -21,6 +21,8 @@ class Settings:
     """What a user may change. The defaults suit every rig."""
 
     mapper: str = setting("block", "The method that makes the depth images.", choices=MAPPERS)
+    model: str = setting("", "A file from `esvo train`, for the mapper learned, rays or mono. Empty: the shipped one.")
+    use_frames: bool = setting(True, "Let the learned mapper use the cameras' grey frames, if there are any.")
     use_imu: bool = setting(True, "Use the IMU when there is one and the calibration gives its mounting.")
     close_loops: bool = setting(True, "Recognise places that this run has seen before, and remove the drift since.")
     occupancy: bool = setting(False, "Build an occupancy map: a floor plan, a laser scan and a dense cloud.")
@@ -39,6 +41,11 @@ class Settings:
                 raise SettingsError(f"{spec.name} is {value!r}; choose from {', '.join(about['choices'])}")
             if "range" in about and not about["range"][0] <= value <= about["range"][1]:
                 raise SettingsError(f"{spec.name} is {value}; expected {about['range'][0]} to {about['range'][1]}")
+
+    @property
+    def wants_grey(self) -> bool:
+        """Whether grey frames are worth reading."""
+        return self.mapper == "learned" and self.use_frames
 
     @classmethod
     def from_mapping(cls, given: Mapping[str, Any]) -> "Settings":

@@ -1,6 +1,7 @@
 """Compiles the kernels, or loads them from the cache, before the first event is due."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from threading import Timer
 
 import numpy as np
@@ -23,6 +24,8 @@ WARM_UP_SLICES = 30  # enough for a start and a few keyframes
 
 def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object]) -> None:
     """Follows a chequered wall for a moment. `say` gets a notice if that takes long."""
+    if settings.mapper == "mono":  # its model fits one rig alone, and the stereo network has the same kernels
+        settings = replace(settings, mapper="learned", model="")
     notice = Timer(3, say, [NOTICE])
     notice.daemon = True
     notice.start()

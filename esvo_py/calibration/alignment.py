@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -151,7 +152,9 @@ def realigned(frame: Frame, shift_px: Array) -> Frame:
         return frame
     back = np.array([*shift_px, 0, 0], np.float32)
     slices = tuple(replace(piece, right=piece.right - back) for piece in frame.slices)
-    return replace(frame, right=np.roll(frame.right, np.rint(-shift_px).astype(int), axis=(1, 0)), slices=slices)
+    moved = partial(np.roll, shift=np.rint(-shift_px).astype(int), axis=(1, 0))
+    grey = tuple(replace(shot, image=moved(shot.image)) if shot.side else shot for shot in frame.grey)
+    return replace(frame, right=moved(frame.right), slices=slices, grey=grey)
 
 
 def turned_rig(rig: Rig, misalignment: Array) -> Rig:

@@ -19,6 +19,7 @@ COMMANDS = {
     "mesh": "make a triangle mesh of the map of a run with --occupancy",
     "convert": "write a recording as a ROS 2 bag or as HDF5",
     "simulate": "render a simulated recording with exact truth",
+    "train": "train a model for a learned mapper, or adapt one to a recording",
     "bench": "measure speed, latency and memory",
 }
 

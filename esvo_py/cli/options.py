@@ -29,6 +29,8 @@ def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
     add("--map", type=Path, metavar="DIR", help="the output of an earlier run: find the camera in its map")
     add("--poses", metavar="TUM_FILE|static", help="do not track: map along these poses, or from a still rig")
     add("--mapper", choices=MAPPERS, help="the method that makes the depth images")
+    add("--model", type=Path, metavar="FILE", help="what `esvo train` wrote, for the mapper learned, rays or mono")
+    add("--no-frames", dest="use_frames", action="store_false", default=None, help="leave out a DAVIS's grey frames")
     add("--occupancy", action="store_true", default=None, help="write a floor plan for Nav2, and a dense map.ply")
     add("--save-depth", action="store_true", default=None, help="write the depth images to depth.h5")
 

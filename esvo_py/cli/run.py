@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     with open_recording(args.recording, given.path("right")) as recording:
         rig = rig_for(recording, calibration, mono=given.needs_one_camera)
         pipeline = Pipeline(rig, settings, poses_for(recording, given.poses), map_for(rig, given.path("map")))
-        chunks = recording.chunks(given.start, given.duration or None, CHUNK_US)
+        chunks = recording.chunks(given.start, given.duration or None, CHUNK_US, settings.wants_grey)
         seconds = min((recording.last_us - recording.first_us) / 1e6 - given.start, given.duration or float("inf"))
         with output_folder(args, given) as output:
             compile_kernels(settings, given.poses == "static", lambda notice: print(notice, file=sys.stderr))

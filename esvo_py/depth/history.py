@@ -3,16 +3,22 @@
 from collections import deque
 from collections.abc import Iterator
 
+import cv2
 import numpy as np
 
 from esvo_py.data import FRAME_US, LEFT, RIGHT, Array, Frame, Poses, Slice
 from esvo_py.numerics.edges import rotate
-from esvo_py.numerics.geometry import inverse
+from esvo_py.numerics.geometry import inverse, transform
 from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
 
 # An event's line of sight in the latest view: at disparity d it is at the pixel (u + d * u_step, v + d * v_step).
 RAY = np.dtype([(name, "<f4") for name in ("u", "v", "u_step", "v_step", "polarity")])
+
+
+def at_rest(frame: Frame) -> Poses:
+    """Poses that leave a frame's events where they are."""
+    return {piece.t_us: (np.eye(4), np.zeros(6)) for piece in frame.slices}
 
 
 class History:
@@ -33,6 +39,12 @@ class History:
         if due := frame.t_us - self._image_us >= self._period_us:
             self._image_us = frame.t_us
         return due
+
+    def pose_at(self, t_us: int) -> Array:
+        """T_world_rect, from the nearest slice and its twist."""
+        piece, T_world_rect, twist = min(self._slices, key=lambda entry: abs(entry[0].t_us - t_us))
+        shift, turn = (twist * (t_us - piece.t_us) * 1e-6).reshape(2, 3)
+        return T_world_rect @ transform(cv2.Rodrigues(turn)[0], shift)
 
     def rays(self, most: int, furthest_m: float) -> Iterator[tuple[Array, Array, Array]]:
         """Slice by slice, newest first: its twist, and its left and right rays.

@@ -18,7 +18,7 @@ from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
 
 PERIOD_US, LONGEST_US = 200_000, 1_000_000  # between images; and of events in one, before the poses drift
-RAYS_PER_PIXEL = 0.8  # bounds the cost; more rays hardly sharpen the peaks
+RAYS_PER_PIXEL = 1.0  # bounds the cost; more rays hardly sharpen the peaks
 TRAVEL_BASELINES = 3  # a longer way would need finer planes
 FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart, or 2 % if that is more
 CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
@@ -32,7 +32,7 @@ class Rays:
 
     needs_poses = True
 
-    def __init__(self, rectified: Rectified, model: Model) -> None:
+    def __init__(self, rectified: Rectified, model: Model, still: bool) -> None:
         self._rectified, self._model, self._history = rectified, model, History(rectified, LONGEST_US, PERIOD_US)
 
     def step(self, frame: Frame, poses: Poses) -> DepthImage | None:

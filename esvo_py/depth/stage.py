@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from esvo_py.calibration.alignment import realigned
-from esvo_py.data import Array, DepthImage, MapView, State
+from esvo_py.data import Array, DepthImage, Finding, MapView, State
 from esvo_py.depth import create
 from esvo_py.depth.block import map_image
 from esvo_py.depth.dense import Dense
@@ -30,10 +30,12 @@ class DepthStage:
 
     def __init__(self, rig: Rig, settings: Settings, poses: str) -> None:
         self._rectified, self._static = rig.rectified, poses == "static"
-        self._method = create(settings.mapper, rig.rectified, self._static)
+        self._method = create(settings, rig.rectified, self._static)
+        self.findings: list[Finding] = getattr(self._method, "findings", [])
         self._movers = Movers(rig.rectified)
         self.occupancy = OccupancyMapper(rig.rectified) if settings.occupancy else None
-        self._dense = Dense(rig.rectified, PERIOD_US) if settings.occupancy and settings.mapper != "dense" else None
+        own_dense = settings.mapper not in ("dense", "learned")
+        self._dense = Dense(rig.rectified, PERIOD_US) if settings.occupancy and own_dense else None
         self._views: deque[MapView] = deque(maxlen=EARLIER_VIEWS + 1)  # without a gap in which the pose was unknown
         self._made: DepthImage | None = None  # the method's latest
         self._image: DepthImage | None = None  # of the last view, once it has been asked for
@@ -61,7 +63,7 @@ class DepthStage:
             if dense and self.occupancy.is_due(dense.t_us):
                 self.occupancy.add(self._seen_movers().removed_from(dense), view.T_world_rect)
         if self._static:  # a still rig keeps nothing old
-            self.points = apply(view.T_world_rect, self.seen_points())
+            self.points = apply(view.T_world_rect, self.seen_points()) if self.image() else self.points
         elif self.makes_cloud and made and view.poses:
             self.cloud.add(self.points)
             self.points = apply(view.T_world_rect, measured_points(made, self._rectified, POINTS_PER_IMAGE))
@@ -72,7 +74,7 @@ class DepthStage:
             return self._image
         view = self._views[-1]
         if self._method and not self._method.needs_poses:
-            return self._made
+            return self._made if self._made and self._made.t_us == view.frame.t_us else None
         if still := self._still_image(view):
             self._image = self._seen_movers().join(still)
         return self._image

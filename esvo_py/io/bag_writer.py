@@ -7,7 +7,7 @@ import numpy as np
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-from esvo_py.data import Array
+from esvo_py.data import Array, Grey
 from esvo_py.errors import RecordingError
 from esvo_py.io.calibration import kalibr_text
 from esvo_py.io.encodings import CDR_EVENT, CDR_LEAD, ROS1_EVENT
@@ -57,6 +57,12 @@ class BagWriter:
         empty = self._message(EVENT_ARRAY, t_us, SIDES[side], size[1], size[0], [])
         raw = b"".join((empty[:-4], len(events).to_bytes(4, "little"), body.data))
         self._write(f"/{SIDES[side]}/events", EVENT_ARRAY, t_us, raw)
+
+    def grey(self, frame: Grey) -> None:
+        """A grey frame, under the name that a DAVIS's driver gives it."""
+        kind, side, (height, width) = "sensor_msgs/msg/Image", SIDES[frame.side], frame.image.shape
+        raw = self._message(kind, frame.t_us, side, height, width, "mono8", 0, width, frame.image.ravel())
+        self._write(f"/{side}/image_raw", kind, frame.t_us, raw)
 
     def imu(self, samples: Array) -> None:
         """IMU records, a message each."""

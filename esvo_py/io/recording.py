@@ -12,6 +12,7 @@ from esvo_py.data import FRAME_US, LEFT, RIGHT, Array, Chunk, Finding
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.calibration import same_cameras
 from esvo_py.io.formats import open_source
+from esvo_py.io.images import with_grey
 from esvo_py.io.readers.arrays import source_of_arrays
 from esvo_py.io.source import Source, Stream
 from esvo_py.rig import Rig
@@ -133,7 +134,9 @@ class Recording:
         self.sizes = tuple(camera.size for camera in rig.cameras[: len(self.sizes)])
         self._rig, self._surveyed = rig, {}
 
-    def chunks(self, start_s: float = 0.0, duration_s: float | None = None, step_us: int = FRAME_US) -> Iterator[Chunk]:
+    def chunks(
+        self, start_s: float = 0.0, duration_s: float | None = None, step_us: int = FRAME_US, grey: bool = False
+    ) -> Iterator[Chunk]:
         """From `start_s` after the first event. Chunks end on multiples of `step_us`, and the last after its events."""
         if not 0 <= start_s < 1e9 or not (duration_s is None or 0 < duration_s < math.inf):
             raise RecordingError(f"the start is {start_s} s and the duration {duration_s} s; expected positive times")
@@ -145,7 +148,8 @@ class Recording:
             self._surveyed = {from_us: self._survey(self._rig, from_us)}  # kept, so that a player can loop at once
         reader = self._reader_at(from_us, deepcopy(self._surveyed.get(from_us)))
         self._synchroniser = reader.synchroniser
-        return reader.chunks(end_us, step_us)
+        chunks, frames = reader.chunks(end_us, step_us), self._source.grey if grey else []
+        return with_grey(chunks, [read(from_us - self.first_us) for read in frames], from_us) if frames else chunks
 
     def _spans(self) -> list[tuple[int, int]]:
         starts = zip(self._firsts, (0, self._gross_us), self._source.cameras)

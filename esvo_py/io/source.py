@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from esvo_py.data import Array, Finding
+from esvo_py.data import Array, Finding, Grey
 from esvo_py.rig import Rig
 from esvo_py.sync.synchroniser import Batch
 
@@ -27,6 +27,7 @@ class Source:
 
     cameras: list[Stream]  # left first
     imu: Stream | None = None
+    grey: list[Callable[[int], Iterator[Grey]]] = field(default_factory=list)  # read as a Stream is
     rig: Callable[[], Rig | None] = lambda: None
     truth: Callable[[], Array | None] = lambda: None  # TUM rows of the left event camera
     truth_doubt: str = ""  # set by `truth` if its poses are of some other body than the left camera, or may be

@@ -140,7 +140,7 @@ class Mapper:
         """What is wrong with the rig."""
         if misfit := self._pose_check.findings:  # what is estimated under such poses means nothing
             return self._survey.findings + misfit
-        found = self._survey.findings + self._block.window.inertial.findings
+        found = self._survey.findings + self._block.window.inertial.findings + self.depth_stage.findings
         if self._gaps:
             what = f"the old map was not found again after {self._gaps} loss(es) of tracking"
             found.append(Finding("not_recovered", f"{what}; the path may be off by the way moved blind"))

@@ -2,11 +2,12 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from esvo_py.data import EVENT, LEFT, RIGHT, SLICE_US, Array, Finding
+from esvo_py.data import EVENT, LEFT, RIGHT, SLICE_US, Array, Finding, Grey
 from esvo_py.errors import CalibrationError
 from esvo_py.io import encodings
 from esvo_py.io.messages import ARRAY, CLOUD, CLOUD_TYPE, LAYOUTS, PACKET_ENCODINGS, EventDecoder
@@ -15,6 +16,7 @@ from esvo_py.ros.timing import RosClock
 from esvo_py.ros.wire import Parcel
 from esvo_py.settings import Settings
 from esvo_py.surface.stage import TimeSurfaces
+from esvo_py.sync.clock import SEPARATE_US
 from esvo_py.sync.live import MOST_IMU_AHEAD_US, Pacer
 from esvo_py.sync.queues import REASONS
 from esvo_py.sync.synchroniser import INERTIAL, Batch, Synchroniser
@@ -49,7 +51,7 @@ class Intake:
         self.surfaces, self.run = TimeSurfaces(rig, settings), 0
         self._rig, self._settings, self._dropped = rig, settings, dropped
         self._packets: deque[tuple[int, int, int]] = deque(maxlen=1000)  # end, the pacer's time after it, arrival
-        self._sim_ns = 0
+        self._sim_ns = self._ros_offset_us = 0
         self._connect(None)
 
     def attach(self, side: int, type_name: str) -> None:
@@ -110,6 +112,12 @@ class Intake:
         elif self._pacer.until_us is not None:  # the player's
             self.surfaces.add_imu(samples[np.abs(samples["t"] - self._pacer.until_us) < MOST_IMU_AHEAD_US])
 
+    def add_grey(self, frame: Grey) -> None:
+        """Takes a frame that is stamped by the cameras' clock or by ROS time."""
+        if (now_us := self._pacer.until_us) is not None:
+            by_ros = abs(frame.t_us - now_us) > SEPARATE_US
+            self.surfaces.grey.add([replace(frame, t_us=frame.t_us - by_ros * self._ros_offset_us)])
+
     def advance(self) -> Iterator[tuple[Parcel, Parcel | None]]:
         """The slices that have become complete, each with the frame that it completes, if any."""
         watch = self._synchroniser.watch
@@ -122,6 +130,7 @@ class Intake:
         self.surfaces.add_imu(chunk.imu)
         for piece, frame in self.surfaces.advance(chunk.until_us):
             t_us, stamp_ns = piece.t_us, self._clock.stamp_ns(piece.t_us)
+            self._ros_offset_us = stamp_ns // 1000 - t_us
             closed_ns = next(arrival for _, until_us, arrival in self._packets if until_us >= t_us)
             arrivals = (*(arrival for end_us, _, arrival in self._packets if end_us <= t_us), closed_ns)
             self._packets = deque((packet for packet in self._packets if packet[0] > t_us), self._packets.maxlen)

@@ -14,7 +14,7 @@ from esvo_py.io.documents import read_document
 from esvo_py.io.results import PLACES
 from esvo_py.settings import Settings, setting
 
-INPUTS = "recording", "right", "calibration", "poses"  # the parameters that may name something to read
+INPUTS = "recording", "right", "calibration", "poses", "model"  # the parameters that may name something to read
 MAX_SECTIONS = 1000  # of a parameter file, whose aliases could otherwise multiply them
 
 
@@ -96,8 +96,8 @@ class Parameters(Settings):
 
     @property
     def needs_one_camera(self) -> bool:
-        """Rays along given poses make a map without a second camera."""
-        return self.mapper == "rays" and self.poses not in ("", "static")
+        """Without the tracker, rays along given poses and the mono network need no second camera."""
+        return bool(self.poses) and (self.mapper == "mono" or (self.mapper == "rays" and self.poses != "static"))
 
 
 def parse_value(name: str, text: str) -> Any:

@@ -38,6 +38,7 @@ class Player(EsvoNode):
         self._rig = rig_for(self._recording, given.path("calibration"), mono=given.needs_one_camera)
         self._events = [self.create_publisher(PointCloud2, f"{side}/events", best_effort(10)) for side in SIDES]
         self._send_imu = self.internal_sender("imu", 20)
+        self._send_grey = self.internal_sender("grey", 4)
         self.internal_sender("rig", LATCHED)(self._rig)
         self._unready = {f"{self.get_namespace().rstrip('/')}/{name}" for name in given.node_names}
         self._packets, self._late_s, self._wall_s = 0, 0.0, 0.0
@@ -90,7 +91,7 @@ class Player(EsvoNode):
     def _play(self) -> None:
         given = self.parameters
         began_s = due_s = tick_s = time.monotonic()
-        for chunk in _slices(self._recording.chunks(given.start, given.duration or None, FRAME_US)):
+        for chunk in _slices(self._recording.chunks(given.start, given.duration or None, FRAME_US, given.wants_grey)):
             packets = [
                 encode_events(events, camera.size, chunk.until_us, self._packets, given.crowd)
                 for events, camera in zip((chunk.left, chunk.right), self._rig.cameras)
@@ -102,6 +103,8 @@ class Player(EsvoNode):
                 due_s, self._late_s = due_s - early_s, self._late_s - early_s
             if given.use_imu and len(chunk.imu):
                 self._send_imu(chunk.imu)
+            if chunk.grey:
+                self._send_grey(chunk.grey)
             for publisher, packet in zip(self._events, packets):
                 publisher.publish(packet)
             self._packets += 1
@@ -130,4 +133,5 @@ def _slices(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
             np.split(events, events["t"].searchsorted(ends_us[:-1])) for events in (chunk.left, chunk.right)
         )
         for left, right, end_us in zip(lefts, rights, ends_us):
-            yield Chunk(left, right, chunk.imu if end_us == ends_us[0] else chunk.imu[:0], end_us)
+            imu, grey = (chunk.imu, chunk.grey) if end_us == ends_us[0] else (chunk.imu[:0], ())
+            yield Chunk(left, right, imu, end_us, grey)

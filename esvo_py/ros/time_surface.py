@@ -12,6 +12,7 @@ from std_srvs.srv import Trigger
 from esvo_py.data import IMU, LEFT, RIGHT, SLICE_US, Array, Finding
 from esvo_py.errors import EsvoError, SettingsError
 from esvo_py.io.calibration import load_rig, rig_from_camera_infos, to_kalibr
+from esvo_py.io.images import decode_grey
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, decode_imu
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.rig import Rig
@@ -57,6 +58,8 @@ class TimeSurfaceNode(EsvoNode):
         self._latest_infos: dict[int, CameraInfo] = {}
         self._player_rig, self._player_imu = self.internal_inbox("rig", LATCHED), self.internal_inbox("imu", 100)
         self._imu = self.inbox(Imu, "imu", best_effort(400)) if given.use_imu else None
+        self._player_grey, sides = self.internal_inbox("grey", 8), SIDES if given.wants_grey else ()
+        self._grey = [self.inbox(Image, f"{side}/image_raw", best_effort(4)) for side in sides]
         self.create_service(Trigger, "reset", self._reset)
         self.compile()
 
@@ -95,6 +98,8 @@ class TimeSurfaceNode(EsvoNode):
                 self.complain("input", str(error))
         if all(self._heard_s):  # until then the samples wait in their queue, since nothing starts without a pair
             self._take_imu(intake)
+        if self._grey:
+            self._take_grey(intake)
         with self.timed():
             made = list(intake.advance())
         for piece, frame in made:
@@ -190,6 +195,15 @@ class TimeSurfaceNode(EsvoNode):
             return
         if parts:
             intake.add_imu(np.frombuffer(bytearray().join(part.tobytes() for part, _ in parts), IMU), parts[-1][1])
+
+    def _take_grey(self, intake: Intake) -> None:
+        try:
+            intake.surfaces.grey.add(frame for raw, _ in take(self._player_grey) for frame in unpack(raw))
+            for side, inbox in enumerate(self._grey):
+                for raw, _ in take(inbox):
+                    intake.add_grey(decode_grey(raw, side))
+        except EsvoError as error:
+            self.complain("input", str(error))
 
     def _publish(self, frame: Parcel) -> None:
         self._send_frame(frame)

@@ -9,6 +9,7 @@ from esvo_py.data import FRAME_US, IMU, LEFT, RIGHT, SLICE_US, Array, Finding, F
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.surface.camera import CameraSurface
+from esvo_py.surface.grey import GreyFrames
 from esvo_py.surface.kernels import count_before
 
 LONGEST_GAP_US = 60_000_000  # slices keep coming through a silence up to this long; a longer one is skipped
@@ -21,6 +22,7 @@ class TimeSurfaces:
 
     def __init__(self, rig: Rig, settings: Settings) -> None:
         self._cameras = CameraSurface(rig, LEFT), CameraSurface(rig, RIGHT)
+        self.grey = GreyFrames(rig)
         self._most = min(settings.events_per_slice, round(KEPT_PER_SIDE_PX * math.sqrt(math.prod(rig.left.size))))
         self._imu = np.empty(0, IMU)
         self._imu_shift_us = round(rig.imu_shift_s * 1e6)
@@ -72,7 +74,7 @@ class TimeSurfaces:
     @property
     def findings(self) -> list[Finding]:
         """What is wrong with the pixels or the light."""
-        found = []
+        found = self.grey.findings
         if hot := sum(camera.hot_pixels for camera in self._cameras):
             found.append(
                 Finding(
@@ -115,4 +117,4 @@ class TimeSurfaces:
     def _frame(self, t_us: int) -> Frame:
         left, right = (camera.render(t_us) for camera in self._cameras)
         slices = tuple(piece for piece in self._slices if piece.t_us > t_us - FRAME_US)
-        return Frame(t_us, left, right, self._decay_us * 1e-6, slices)
+        return Frame(t_us, left, right, self._decay_us * 1e-6, slices, self.grey.pair(t_us))

@@ -41,9 +41,10 @@ class StereoCamera:
         self._speed, self._dark_is_slow = draw.scale(0.6, 20), draw.chance(0.5)  # over the time of a step
         self._noise = draw.scale(1e-4, 2e-2)  # events a pixel a step
         self._jitter = draw.scale(0.03, 1) / STEPS
-        self._memory, self._support = draw.uniform(0.2, 0.8), 2 * draw.chance(0.9)
+        self._memory, self._support = draw.uniform(0.3, 0.9), 2.5 * draw.chance(0.9)
         self._quota = draw.scale(0.03, 1)  # events a pixel a step that the busiest tiles keep
         self._kept = torch.where(draw.chance(0.75), 1.0, draw.scale(0.15, 1))
+        self._frame_step = -(draw.uniform(0, 2.5) * scenes.still).floor()  # poses can only update what is at rest
         self._gain, self._gamma, self._grain = draw.scale(0.5, 1.3), draw.scale(0.5, 1.1), draw.scale(0.002, 0.025)
 
     def record(self, side: int, future_steps: int) -> tuple[Events, Tensor]:
@@ -62,7 +63,7 @@ class StereoCamera:
         for step in range(1 - STEPS, future_steps + 1):
             brightness, layers = scenes.render(u, seen_v, step / STEPS, side, layers)
             brightness = torch.lerp(brightness, _sum_of_nine(brightness) / 9, blur)
-            grey = brightness if step == 0 else grey
+            grey = torch.where(self._frame_step == step, brightness, grey)
             follow = 1 - (-speed * torch.where(self._dark_is_slow, 2.5 * brightness, 1.0)).exp()
             before, level = level, torch.lerp(level, brightness.log(), follow)
             threshold = torch.where(level > reference, on, -off)
@@ -106,7 +107,9 @@ class StereoCamera:
     def _frame(self, brightness: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """Rectified, with the camera's own exposure, gloss and noise."""
         draw = self._scenes.draw
-        gloss = (draw.noise(draw.scale(40, 200)) * draw.scale(0.003, 0.06) + draw.normal() * draw.scale(0.01, 0.2)).exp()
+        gloss = (
+            draw.noise(draw.scale(40, 200)) * draw.scale(0.003, 0.06) + draw.normal() * draw.scale(0.01, 0.2)
+        ).exp()
         grey = ((brightness * self._gain * gloss) ** self._gamma + self._grain * draw.white()).clamp(0.004, 1)
         x, y = draw.u - u[:, :1, :1], draw.v - v[:, :1, :1]  # the lattice is a similarity, so this inverts it
         a, b = ((image[:, :1, -1:] - image[:, :1, :1]) / (draw.size[0] - 1) for image in (u, v))

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,7 +53,7 @@ class Training:
         if checkpoint.exists():
             self._load()
 
-    def run(self) -> Iterator[float]:
+    def run(self) -> Generator[float, None, None]:
         """Yields the mean loss of each block's steps. Closing it saves the checkpoint."""
         recipe, saved_s = self._recipe, time.monotonic()
         first = self.done // recipe.steps_per_block

@@ -14,14 +14,16 @@ class Optimiser(nn.Module):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        weights = list(network.parameters())
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
         device = weights[0].device
         self._weights = weights
         self._matrices = [w for w in weights if w.ndim > 1 and min(w.flatten(1).shape) >= SMALLEST_MATRIX]
         self.momenta = nn.ParameterList(nn.Parameter(torch.zeros_like(w), False) for w in self._matrices)
         self._rate = torch.zeros((), device=device)
         others = [w for w in weights if all(w is not matrix for matrix in self._matrices)]
-        self.adam = torch.optim.Adam(others, self._rate.clone(), (0.9, 0.98), fused=True, capturable=device.type == "cuda")
+        self.adam = torch.optim.Adam(
+            others, self._rate.clone(), (0.9, 0.98), fused=True, capturable=device.type == "cuda"
+        )
 
     def set_rate(self, share: float) -> None:
         """As a share of the top of the schedule."""

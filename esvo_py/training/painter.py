@@ -48,7 +48,7 @@ class Painter:
         return torch.randn(self.n, *self.size[::-1], device=self.device)
 
     def axes(self, upright: float = 0.5) -> tuple[Tensor, Tensor]:
-        """Coordinates about a random point. With the chance `upright` they lie nearly along the image's, as in rooms."""
+        """Coordinates about a random point. With the chance `upright` they are nearly level, as in rooms."""
         square = self.normal(0.06) + self.chance(0.5) * (math.pi / 2)
         angle = torch.where(self.chance(upright), square, self.uniform(0, 2 * math.pi))
         x, y = self.u - self.uniform(0, self.size[0]), self.v - self.uniform(0, self.size[1])
@@ -64,8 +64,8 @@ class Painter:
         """Noise at five scales, from gravel to clouds, and sometimes streaked like wood."""
         slope, stretch = self.uniform(-0.5, 0.8), torch.where(self.chance(0.3), self.scale(1, 12), 1.0)
         finest = self.scale(1.2, 3)
-        total = sum(self.noise(finest * 2.4**k, stretch) * 2.4 ** (k * slope) for k in range(5))
-        return total / sum(2.4 ** (2 * k * slope) for k in range(5)).sqrt()
+        weights = F.normalize(torch.stack([2.4 ** (k * slope) for k in range(5)]), dim=0)
+        return (weights * torch.stack([self.noise(finest * 2.4**k, stretch) for k in range(5)])).sum(0)
 
     def shape(self, radius_px: Tensor, wobble: Tensor) -> Tensor:
         """About the distance inside a box, an ellipse, a wedge or a thin bar, whose outline `wobble` bends."""

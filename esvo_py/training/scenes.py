@@ -73,7 +73,9 @@ class Scenes:
             down, across = torch.gradient(surface / near * 150, dim=(1, 2))
             shading = (across * light[0] + down * light[1]).tanh() * draw.uniform(0, 0.4)
             level = draw.texture() * plain + draw.normal() * contrast + shading - shade * draw.uniform(-0.3, 0.5).relu()
-            layers.append(torch.stack([surface.clamp(FURTHEST_PX, widest), (level - 1).exp().clamp(0.01, 1.5), cover], 1))
+            layers.append(
+                torch.stack([surface.clamp(FURTHEST_PX, widest), (level - 1).exp().clamp(0.01, 1.5), cover], 1)
+            )
             if len(layers) <= THINGS:
                 shade = torch.maximum(shade, blurred(cover, 2).roll((6, 9), (1, 2)))
         return torch.stack(layers[::-1], 1)

@@ -14,7 +14,10 @@ from esvo_py.training.stereo_samples import generate
 SIZE, BATCH = (384, 224), 16
 REUSE, BLOCKS = 10, 24  # each scene is drawn about this often; the blocks take 14 GB
 TAUGHT_SHARE = 4  # one sample in so many also goes through the teacher
-FINE_PX, GROSS_PX = 0.25, 8.0  # errors below the first count in proportion; the expected error ignores all beyond the second
+FINE_PX, GROSS_PX = (
+    0.25,
+    8.0,
+)  # errors below the first count in proportion; the expected error ignores all beyond the second
 
 
 def recipe(size: tuple[int, int] = SIZE, batch: int = BATCH, concentrate: bool = True, teacher: bool = True) -> Recipe:
@@ -31,7 +34,9 @@ def loss(network: nn.Module, batch: Batch, teacher: bool) -> Tensor:
     stacks = torch.cat([batch["stacks"], batch["future"][:taught]])
     grey, truth, weight = (torch.cat([batch[name], batch[name][:taught]]) for name in ("grey", "disparity", "weight"))
     found = estimate(network, stacks, grey)
-    total = disparity_loss(found, truth, weight.float()) + 0.2 * error_loss(found.disparity - truth, found.log_error).mean()
+    total = (
+        disparity_loss(found, truth, weight.float()) + 0.2 * error_loss(found.disparity - truth, found.log_error).mean()
+    )
     if taught:
         student, future = found.logits[:taught].log_softmax(1), found.logits[students:].detach().log_softmax(1)
         total = total + 0.1 * F.kl_div(student, future, reduction="none", log_target=True).sum(1).mean()

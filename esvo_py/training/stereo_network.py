@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from esvo_py.depth.learned.stacks import CHANNELS, LENGTHS, LEVEL_PX, LEVELS
-from esvo_py.training.layers import Residual, UNet, convolution
+from esvo_py.training.layers import Residual, UNet, convolution, doubled
 
 CELL_PX = 4  # of the cost volume
 FEATURES, HIDDEN = 16, 32  # channels at half and at a quarter of the image's size
 PEAK_LEVELS = 2  # the coarse disparity is the mean within this of the best level, so that two surfaces never blend
 TAPS = 3  # the refinement sees the correlation this many levels to either side
+MOST_TRUST = 16.0  # what a correlation of 1 may add to the logarithm of its level's likelihood
 FAINT_GREY = 0.02  # of full scale: detail of this contrast is drawn at half strength, so faint texture counts
 
 
@@ -54,10 +55,10 @@ class StereoNetwork(nn.Module):
         self.features = nn.Sequential(nn.BatchNorm2d(FEATURES), nn.ReLU(inplace=True), Residual(FEATURES))
         self.describe = nn.Conv2d(FEATURES, FEATURES, 3, padding=1)
         self.context = nn.Sequential(nn.Conv2d(FEATURES, HIDDEN, 4, 2, 1), nn.ReLU(inplace=True))
-        self.squeeze = convolution(LEVELS + HIDDEN, HIDDEN, 1)
+        self.squeeze = convolution(2 * LEVELS + HIDDEN, HIDDEN, 1)
         self.aggregate = UNet((HIDDEN, 64, 96, 128), (1, 2, 2))
         self.score = nn.Conv2d(HIDDEN, LEVELS, 1)
-        self.sharpness = nn.Parameter(torch.tensor(2.0))
+        self.trust = nn.Conv2d(HIDDEN, 2, 1)
         self.gather = convolution(2 * HIDDEN + 16, HIDDEN, 1)
         self.refine = UNet((HIDDEN, 48, 64), (0, 1))
         self.correct = nn.Conv2d(HIDDEN, 8, 1)
@@ -77,8 +78,10 @@ class StereoNetwork(nn.Module):
         features = self.features(self.from_events(events) + self.from_grey(grey))
         volume, context = correlation(*self.describe(features).chunk(2)), self.context(features.chunk(2)[0])
 
-        hidden = self.aggregate(self.squeeze(torch.cat([volume, context], 1)))
-        logits = self.score(hidden).float() + self.sharpness * volume
+        wide = widened(volume)
+        hidden = self.aggregate(self.squeeze(torch.cat([volume, wide, context], 1)))
+        in_own, in_wide = (MOST_TRUST * self.trust(hidden).sigmoid()).chunk(2, 1)
+        logits = self.score(hidden).float() + in_own * volume + in_wide * wide
 
         start, certainty = peak(logits.detach())
         clues = torch.cat([around(volume, start), relief(start), certainty, torch.log1p(start) / 4], 1)
@@ -100,6 +103,14 @@ def correlation(left: Tensor, right: Tensor) -> Tensor:
     products = (left / (4 * channels)) @ torch.cat([right[..., :-1], right[..., 1:]], 2)
     band = F.pad(products.flatten(2), (0, width)).reshape(n, height // 2, width // 2, -1)[..., :LEVELS]
     return band.flip(3).permute(0, 3, 1, 2)
+
+
+def widened(volume: Tensor) -> Tensor:
+    """The sum of the volume's means over 2, 4 and 8 cells, in which faint texture stands out."""
+    means = [F.avg_pool2d(volume, 2)]
+    for _ in range(2):
+        means.append(F.avg_pool2d(means[-1], 2))
+    return doubled(means[0] + doubled(means[1] + doubled(means[2]))).to(volume.dtype)
 
 
 def peak(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,8 +26,12 @@ def generate(n: int, size: tuple[int, int], device: torch.device) -> dict[str, T
     oldest = torch.where(draw.chance(0.85), 1.0, draw.scale(0.15, 1)).flatten()  # as soon after a start
     left, right = (events.where(events.t > -oldest[events.scene]) for events in (left, right))
     stack_of_step = _stack_of_step(scenes, left, right)
-    pose_error = torch.stack([draw.normal(), draw.normal()]).flatten(1) * (draw.scale(0.03, 1.5) * ~scenes.still).flatten()
-    sums = torch.stack([_sums(scenes, e, side, guess, stack_of_step, pose_error) for side, e in enumerate((left, right))], 2)
+    pose_error = (
+        torch.stack([draw.normal(), draw.normal()]).flatten(1) * (draw.scale(0.03, 1.5) * ~scenes.still).flatten()
+    )
+    sums = torch.stack(
+        [_sums(scenes, e, side, guess, stack_of_step, pose_error) for side, e in enumerate((left, right))], 2
+    )
 
     framed = draw.chance(FRAMES_SHARE)
     late_u, late_v = draw.u + draw.normal(0.3), draw.v + draw.normal(0.3)  # a frame is moved to now, imperfectly
@@ -91,7 +95,9 @@ def _sums(scenes: Scenes, events: Events, side: int, guess: Tensor, stack_of_ste
     sums = torch.zeros(2 * n * len(LENGTHS) * height * width, CHANNELS, device=guess.device)
     for offset_v, share_v in enumerate((1 - down, down)):
         for offset_u, share_u in enumerate((1 - across, across)):
-            sums.index_add_(0, at[inside] + offset_v * width + offset_u, (values * (share_u * share_v)[:, None])[inside])
+            sums.index_add_(
+                0, at[inside] + offset_v * width + offset_u, (values * (share_u * share_v)[:, None])[inside]
+            )
     return sums.reshape(2, n, len(LENGTHS), height, width, CHANNELS).cumsum(2).movedim(-1, 3)
 
 

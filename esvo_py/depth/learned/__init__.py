@@ -1,0 +1,1 @@
+"""Depth from small neural networks. `esvo_py.training` makes them."""

@@ -16,10 +16,11 @@ from esvo_py.rig import Rectified
 
 LENGTHS = (0.012, 0.07, 0.42, 2.5)  # in events per pixel: from a thin outline, to all that faint texture needs
 CHANNELS = 3
-TRAVEL_BASELINES = 2.0  # of the oldest events: further back, errors of the last depth image blur the edges
+TRAVEL_BASELINES = 3.0  # of the oldest events: further back, errors of the last depth image blur the edges
 LOOKUPS = 3  # of the fixed-point iteration that finds where a ray meets the last depth image
 MULTIPLE_PX = 32  # the sides of a network's input are multiples of this, as it is halved five times
 LEVELS, LEVEL_PX = 64, 2  # of the cost volume
+FEWEST_EVENTS = 100  # in the longest stack; with fewer, all that a network said would be a guess
 SINGLE_EVENT = 0.25  # what one event adds to each of the four pixels that share it
 
 
@@ -30,6 +31,7 @@ class Stacker:
         self._rectified, self.scale = rectified, scale
         self.size = round(rectified.size[0] * scale), round(rectified.size[1] * scale)
         self.shape = tuple(-(-side // MULTIPLE_PX) * MULTIPLE_PX for side in self.size[::-1])
+        self.counts = [0, 0]  # of each camera's events in the last stacks
         self._sums = np.zeros((2, *self.shape, CHANNELS), np.float32)
         self._stacks = np.zeros((2, len(LENGTHS), CHANNELS, *self.shape), np.float32)
 
@@ -39,16 +41,17 @@ class Stacker:
         `guess` is the left disparity in the rectified image. Roughly right is enough to undo the motion.
         """
         pinhole, ends = self._rectified.pinhole, 2 * np.multiply(LENGTHS, math.prod(self.size))
-        pieces, count = history.rays(int(ends[-1]), TRAVEL_BASELINES * self._rectified.baseline_m), 0
+        pieces, counts = history.rays(int(ends[-1]), TRAVEL_BASELINES * self._rectified.baseline_m), [0, 0]
         self._sums[:] = 0
         for k, end in enumerate(ends):
-            while count < end and (piece := next(pieces, None)):
+            while sum(counts) < end and (piece := next(pieces, None)):
                 twist, *cameras = piece
                 for side, rays in enumerate(cameras):
                     accumulate(rays, guess, side, twist, pinhole, self.scale, self._sums[side])
-                    count += len(rays)
+                    counts[side] += len(rays)
             for sums, stacks in zip(self._sums, self._stacks):
                 compress(sums.reshape(-1), stacks[k].reshape(CHANNELS, -1))
+        self.counts = counts
         return self._stacks.reshape(2, -1, *self.shape)
 
 

@@ -5,6 +5,7 @@ import shutil
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
@@ -13,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from esvo_py.data import IMU, Array
+from esvo_py.data import IMU, Array, Grey
 from esvo_py.errors import CalibrationError, RecordingError
 from esvo_py.io.calibration import from_kalibr, naming, rig_from_camera_infos
 from esvo_py.io.documents import parse_document
+from esvo_py.io.images import decode_grey
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, EventDecoder, imu_fields
 from esvo_py.io.readers.bag_files import START, TIME_US, BagFile, Damaged, decompress, pack_messages, zstd
 from esvo_py.io.readers.ros1 import Ros1File
@@ -87,6 +89,10 @@ class Bag:
         left = "".join(topics[:1]).split("/")
         imu = max(imus, key=lambda name: sum(a == b for a, b in zip(name.split("/"), left)), default=None)
         self._source.cameras, self._source.rig = cameras, partial(self._rig, topics)
+        images = self._of_type("sensor_msgs/msg/Image")
+        for side, camera in enumerate(cameras):
+            if (topic := camera.name.rpartition("/")[0] + "/image_raw") in images:
+                self._source.grey.append(partial(self._grey, topic, side))
         if imu:  # a converter that writes one topic after another leaves no useful times of arrival
             spans = [self._span(topic) for topic in (imu, *topics[:1])]
             together = max(first for first, _ in spans) <= min(last for _, last in spans)
@@ -177,6 +183,14 @@ class Bag:
             raws = (data[start:end].tobytes() for start, end in table[:, START:].tolist())
             samples = np.array([imu_fields(raw, self._ros1) for raw in raws], IMU)
             yield Batch(samples, arrival_us=int(table[-1, TIME_US]) if with_arrivals else None)
+
+    def _grey(self, topic: str, side: int, skip_us: int) -> Iterator[Grey]:
+        """A driver that stamps its packets by the computer's clock does so with its frames."""
+        host_us = self._source.cameras[0].host_offset_us or 0
+        for data, table in self._batches(topic, skip_us):
+            for start, end in table[:, START:].tolist():
+                frame = decode_grey(data[start:end].tobytes(), side, self._ros1)
+                yield replace(frame, t_us=frame.t_us - host_us) if abs(host_us) > SEPARATE_US else frame
 
     def _objects(self, topic: str) -> Iterator[Any]:
         from rosbags.serde import SerdeError
