@@ -12,8 +12,10 @@ from esvo_py.data import LEFT, RIGHT, Array
 from esvo_py.depth.history import RAY
 from esvo_py.depth.learned.neighbourhoods import FEATURES
 from esvo_py.depth.rays import CELL_PX, FIRST_STEP_PX, GROWTH, RAYS_PER_PIXEL, TRAVEL_BASELINES, Volume
+from esvo_py.mapping.matching import widest_disparity
 from esvo_py.training.camera import StereoCamera
 from esvo_py.training.loop import Batch, Recipe
+from esvo_py.training.painter import Painter
 from esvo_py.training.scenes import Scenes
 from esvo_py.training.stereo import SIZE, error_loss
 
@@ -58,7 +60,7 @@ def loss(network: nn.Module, batch: Batch) -> Tensor:
 
 def generate(n: int, size: tuple[int, int], device: torch.device) -> Batch:
     """The scenes are rendered on the device, and swept on the processor by the mapper's own code."""
-    scenes = Scenes(n, size, device, 0.0, TRAVEL_BASELINES)
+    scenes = Scenes(Painter(n, size, device), widest_disparity(size[0]), 0.0, TRAVEL_BASELINES)
     draw, camera, cameras = scenes.draw, StereoCamera(scenes), []
     pose_error = torch.stack([draw.normal(), draw.normal()]).flatten(1) * draw.scale(0.02, 1).flatten()
     for side in (LEFT, RIGHT):

@@ -8,7 +8,6 @@ Time runs from -1 to 0, which is now, and on into the future.
 import torch
 from torch import Tensor
 
-from esvo_py.depth.learned.stacks import LEVEL_PX, LEVELS
 from esvo_py.training.painter import Painter, blurred, sampled
 
 WALLS, THINGS = 3, 4  # layers: a backdrop, a floor and a side wall; and groups of shapes
@@ -18,12 +17,14 @@ LONGEST_WAY_PX = 50.0  # of the image's motion; rendering takes steps of under 2
 
 
 class Scenes:
-    """A batch. With the chance `still` the rig stands and only things move; else it travels up to `baselines`."""
+    """A batch, with disparities up to `widest`.
 
-    def __init__(self, n: int, size: tuple[int, int], device: torch.device, still: float, baselines: float) -> None:
-        self.draw = draw = Painter(n, size, device)
+    With the chance `still` the rig stands and only things move; else it travels up to `baselines`.
+    """
+
+    def __init__(self, draw: Painter, widest: float, still: float, baselines: float) -> None:
+        self.draw, size = draw, draw.size
         self.still = draw.chance(still)
-        widest = min(LEVEL_PX * (LEVELS - 2), size[0] / 2)
         self.nearest = torch.where(draw.chance(0.5), draw.scale(5, widest), draw.uniform(widest / 6, widest))
         self.layers = self._layers(widest)  # (n, LAYERS, 3, h, w): disparity, brightness and opacity
 

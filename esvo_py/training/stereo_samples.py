@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from esvo_py.data import LEFT, RIGHT
-from esvo_py.depth.learned.stacks import CHANNELS, LENGTHS, LOOKUPS, SINGLE_EVENT, TRAVEL_BASELINES
+from esvo_py.depth.learned.stacks import CHANNELS, LENGTHS, LEVEL_PX, LEVELS, LOOKUPS, SINGLE_EVENT, TRAVEL_BASELINES
 from esvo_py.training.camera import STEPS, Events, StereoCamera
-from esvo_py.training.painter import sampled
+from esvo_py.training.painter import Painter, sampled
 from esvo_py.training.scenes import Scenes
 
 STILL_SHARE, FRAMES_SHARE = 0.14, 0.25  # of the scenes
@@ -18,7 +18,8 @@ UNSEEN_WEIGHT = 0.02  # of pixels of which a still rig without frames can know n
 
 def generate(n: int, size: tuple[int, int], device: torch.device) -> dict[str, Tensor]:
     """`stacks`, `future` and `grey` are (n, 2 cameras, channels, h, w); `disparity` and `weight` are (n, 1, h, w)."""
-    scenes = Scenes(n, size, device, STILL_SHARE, TRAVEL_BASELINES)
+    widest = min(LEVEL_PX * (LEVELS - 2), size[0] / 2)
+    scenes = Scenes(Painter(n, size, device), widest, STILL_SHARE, TRAVEL_BASELINES)
     draw, camera = scenes.draw, StereoCamera(scenes)
     (left, left_grey), (right, right_grey) = (camera.record(side, FUTURE_STEPS) for side in (LEFT, RIGHT))
     disparity, moving = scenes.truth()
