@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace that file, once the new one is whole")
     add("--seed", type=int, default=0, metavar="N", help="default: 0, that of the shipped models")
     add("--steps", type=int, metavar="N", help="default: as many as the manual's figures took")
-    add("--small", action="store_true", help="generate tiny scenes, to try the command without a GPU")
+    add("--small", action="store_true", help="small scenes and few steps, for a computer without a GPU")
     add("--model", type=Path, metavar="FILE", help="the stereo model to adapt, or to teach mono; default: the shipped")
     add("--teacher", type=Path, metavar="DIR", help="mono: relative depth images to learn from, in place of stereo")
     add("--poses", choices=["static"], help="learned: the recording's rig stands still")

@@ -12,7 +12,7 @@ from esvo_py.data import Array, DepthImage, Frame, Poses
 from esvo_py.depth.history import RAY, History
 from esvo_py.depth.learned.model import Model
 from esvo_py.depth.learned.neighbourhoods import neighbourhoods
-from esvo_py.depth.shared import depth_image, splat
+from esvo_py.depth.shared import depth_image, median_filter, parabola_peak, splat
 from esvo_py.mapping.matching import widest_disparity
 from esvo_py.numerics.jit import kernel
 from esvo_py.rig import Rectified
@@ -24,7 +24,8 @@ FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart,
 CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
 NEWEST_SHARE = 0.5  # of the left rays, which choose the pixels that get a depth
 LEAST_FOCUS = 0.005  # in rays squared per pixel: below this the network is not asked
-MOST_ERROR = 0.02  # of the depth: a cell whose expected error is larger stays unknown
+MOST_ERROR = 0.06  # of the depth: a cell whose expected error is larger stays unknown
+MEDIAN_RADIUS_PX, FEWEST = 4, 14  # pixels that must agree: an edge that crosses the window gives about 18
 
 
 class Rays:
@@ -46,9 +47,10 @@ class Rays:
         rows, columns = volume.cells.T
         offset, log_error = self._model.run(features=volume.neighbourhoods(volume.cells))
         disparity, error = np.zeros((2, *volume.best.shape), np.float32)
-        disparity[rows, columns] = plane_disparity(volume.best[rows, columns] + offset)
+        disparity[rows, columns] = plane_disparity(volume.peaks(volume.cells) + offset)
         error[rows, columns] = np.exp(log_error)
         found = volume.draw(disparity * (error < MOST_ERROR * disparity))
+        found, _ = median_filter(found, found > 0, MEDIAN_RADIUS_PX, FEWEST)
         variance = 2 * np.square(error.repeat(CELL_PX, 0).repeat(CELL_PX, 1)[: found.shape[0], : found.shape[1]])
         return depth_image(frame.t_us, found, variance, self._rectified)
 
@@ -78,6 +80,13 @@ class Volume:
     def neighbourhoods(self, cells: Array) -> Array:
         """The network's input for each of these cells."""
         return neighbourhoods(self._roots, self._smooth, self.best, np.ascontiguousarray(cells))
+
+    def peaks(self, cells: Array) -> Array:
+        """Each cell's plane of best focus, with the fraction that a parabola gives."""
+        rows, columns = cells.T
+        best = self.best[rows, columns]
+        before, peak, after = (self._smooth[rows, columns, best + step] for step in (-1, 0, 1))
+        return (best + parabola_peak(before, peak, after)).astype(np.float32)
 
     def draw(self, disparity: Array) -> Array:
         """An image of the pixels where the newest left rays meet their cell's disparity."""

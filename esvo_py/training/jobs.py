@@ -18,14 +18,14 @@ from esvo_py.depth.learned.stereo import Learned
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Rig
 from esvo_py.settings import Settings
-from esvo_py.training import adaptation, mono, rays, stereo
+from esvo_py.training import adaptation, mono, rays, stereo, stereo_small
 from esvo_py.training.export import export
 from esvo_py.training.loop import Recipe
 from esvo_py.training.recorded import moments
 from esvo_py.training.teacher import TeacherFolder
 
 STEREO_STEPS, RAYS_STEPS, ADAPTATION_STEPS, MONO_STEPS = 50_000, 8000, 300, 1500
-SMALL_SIZE, SMALL_STEPS = (96, 64), 200
+SMALL_STEREO_STEPS, SMALL_RAYS_STEPS = 3200, 1200
 SETTINGS = Settings(close_loops=False)  # depth needs no loops
 
 
@@ -39,12 +39,13 @@ class Job:
 
 
 def generated(mapper: str, small: bool) -> Job:
-    """With the seed 0, and not `small`, it is that of a shipped model."""
+    """On generated scenes. The `small` trainings suit a processor, and the others need a GPU."""
     if mapper == "rays":
         write = partial(export, {"features": torch.zeros(2, FEATURES)}, ("offset", "log_error"), {"mapper": "rays"})
-        return Job(rays.recipe(SMALL_SIZE, 256), SMALL_STEPS, write) if small else Job(rays.recipe(), RAYS_STEPS, write)
+        recipe = rays.recipe((256, 96), 512, 40) if small else rays.recipe()
+        return Job(recipe, SMALL_RAYS_STEPS if small else RAYS_STEPS, write)
     if small:
-        return Job(stereo.recipe(SMALL_SIZE, 2), SMALL_STEPS, export_stereo)
+        return Job(stereo_small.recipe(), SMALL_STEREO_STEPS, export_stereo)
     return Job(stereo.recipe(), STEREO_STEPS, export_stereo)
 
 

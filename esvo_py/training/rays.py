@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from esvo_py.data import LEFT, RIGHT, Array
 from esvo_py.depth.history import RAY
 from esvo_py.depth.learned.neighbourhoods import FEATURES
-from esvo_py.depth.rays import CELL_PX, FIRST_STEP_PX, GROWTH, RAYS_PER_PIXEL, TRAVEL_BASELINES, Volume
+from esvo_py.depth.rays import CELL_PX, FIRST_STEP_PX, GROWTH, RAYS_PER_PIXEL, TRAVEL_BASELINES, Volume, plane_disparity
 from esvo_py.mapping.matching import widest_disparity
 from esvo_py.training.camera import StereoCamera
 from esvo_py.training.loop import Batch, Recipe
@@ -21,7 +21,9 @@ from esvo_py.training.stereo import SIZE, error_loss
 
 BATCH, CELLS_PER_SCENE = 4096, 512
 WIDTH = 128
+OFFSET_PLANES = 0.2  # a unit of the network's first answer, as the corrections are small
 ONE_CAMERA_SHARE = 0.15
+MATCHED_PX = 2.0  # a peak this near the truth is the right one
 JUMP_SHARE = 0.1  # of the disparity: next to a larger jump, a pixel may show either side
 
 
@@ -35,19 +37,23 @@ class RayNetwork(nn.Module):
             nn.Sequential(nn.SiLU(), nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH)) for _ in range(2)
         )
         self.answer = nn.Linear(WIDTH, 2)
+        nn.init.zeros_(self.answer.weight)  # so it starts as the classic read-out
+        nn.init.zeros_(self.answer.bias)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         x = self.read(features)
         for block in self.think:
             x = x + block(x)
         offset, log_error = self.answer(F.silu(x)).float().unbind(1)
-        return offset, log_error
+        return OFFSET_PLANES * offset, log_error
 
 
-def recipe(size: tuple[int, int] = SIZE, batch: int = BATCH) -> Recipe:
-    """Each sample is drawn about eight times."""
+def recipe(size: tuple[int, int] = SIZE, batch: int = BATCH, steps_per_block: int = 64) -> Recipe:
+    """Each sample is drawn once for every eight steps of a block."""
     block = partial(generate, max(batch // 64, 1), size)
-    return Recipe(f"rays at {size[0]}x{size[1]}, batch {batch}", RayNetwork, block, loss, batch, 64, 48, 0.5)
+    return Recipe(
+        f"rays at {size[0]}x{size[1]}, batch {batch}", RayNetwork, block, loss, batch, steps_per_block, 48, 0.5
+    )
 
 
 def loss(network: nn.Module, batch: Batch) -> Tensor:
@@ -90,4 +96,8 @@ def _samples(left: Array, right: Array, truth: Array, seed: int) -> tuple[Array,
     (v, u), cells, padded = pixels.T + 1, pixels // CELL_PX, np.pad(truth, 1, "edge")
     near = np.column_stack([padded[v + j, u + i] for j, i in ((0, 0), (0, 1), (1, 0), (0, -1), (-1, 0))])
     near = np.where(np.abs(near - near[:, :1]) > JUMP_SHARE * near[:, :1], near, near[:, :1])
-    return volume.neighbourhoods(cells).astype(np.float16), volume.best[tuple(cells.T)].astype(np.float32), near
+    planes = volume.peaks(cells)
+    errors = plane_disparity(planes) - near[:, 0]
+    # The cameras' unequal delays shift the whole scene. No neighbourhood shows that, so it would be learnt by heart.
+    shift = np.median(errors[matched]) if (matched := np.abs(errors) < MATCHED_PX).any() else 0
+    return volume.neighbourhoods(cells).astype(np.float16), planes, (near + shift).astype(np.float32)

@@ -14,10 +14,8 @@ from esvo_py.training.stereo_samples import generate
 SIZE, BATCH = (384, 224), 16
 REUSE, BLOCKS = 20, 24  # each scene is drawn about this often; the blocks take 14 GB
 TAUGHT_SHARE = 4  # one sample in so many also goes through the teacher
-FINE_PX, GROSS_PX = (
-    0.25,
-    8.0,
-)  # errors below the first count in proportion; the expected error ignores all beyond the second
+FINE_PX = 0.25  # errors below this count in proportion, and larger ones ever less
+GROSS_PX = 8.0  # the expected error takes a larger one as this
 
 
 def recipe(size: tuple[int, int] = SIZE, batch: int = BATCH, concentrate: bool = True, teacher: bool = True) -> Recipe:
@@ -31,7 +29,7 @@ def loss(network: nn.Module, batch: Batch, teacher: bool) -> Tensor:
     """The teacher is the same network, shown the future's events too. The student imitates its cost volume."""
     students = len(batch["stacks"])
     taught = -(-students // TAUGHT_SHARE) if teacher else 0
-    stacks = torch.cat([batch["stacks"], batch["future"][:taught]])
+    stacks = torch.cat([batch["stacks"], batch["future"][:taught]]) if teacher else batch["stacks"]
     grey, truth, weight = (torch.cat([batch[name], batch[name][:taught]]) for name in ("grey", "disparity", "weight"))
     found = estimate(network, stacks, grey)
     total = (

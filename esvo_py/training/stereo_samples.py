@@ -16,12 +16,14 @@ OUTLINE_PX = 2  # from a still rig, events this near a moving thing are that thi
 UNSEEN_WEIGHT = 0.02  # of pixels of which a still rig without frames can know nothing
 
 
-def generate(n: int, size: tuple[int, int], device: torch.device) -> dict[str, Tensor]:
+def generate(
+    n: int, size: tuple[int, int], device: torch.device, future_steps: int = FUTURE_STEPS
+) -> dict[str, Tensor]:
     """`stacks`, `future` and `grey` are (n, 2 cameras, channels, h, w); `disparity` and `weight` are (n, 1, h, w)."""
     widest = min(LEVEL_PX * (LEVELS - 2), size[0] / 2)
     scenes = Scenes(Painter(n, size, device), widest, STILL_SHARE, TRAVEL_BASELINES)
     draw, camera = scenes.draw, StereoCamera(scenes)
-    (left, left_grey), (right, right_grey) = (camera.record(side, FUTURE_STEPS) for side in (LEFT, RIGHT))
+    (left, left_grey), (right, right_grey) = (camera.record(side, future_steps) for side in (LEFT, RIGHT))
     disparity, moving = scenes.truth()
     guess = _last_depth_image(scenes, disparity)
     oldest = torch.where(draw.chance(0.85), 1.0, draw.scale(0.15, 1)).flatten()  # as soon after a start
@@ -42,9 +44,9 @@ def generate(n: int, size: tuple[int, int], device: torch.device) -> dict[str, T
     disparity = torch.where(blind & ~moving, torch.maximum(outline, disparity), disparity)
     fired = F.max_pool2d(sums[0, :, LEFT, 1, -1], 3, 1, 1) > 0
     weight = torch.where(blind, torch.where(outline > 0, 0.5 + 3.5 * fired, UNSEEN_WEIGHT), 1.0)
-    return {
+    future = {"future": _compressed(sums[0] + sums[1])} if future_steps else {}
+    return future | {
         "stacks": _compressed(sums[0]),
-        "future": _compressed(sums[0] + sums[1]),
         "grey": (grey * framed[..., None, None]).half(),
         "disparity": disparity[:, None],
         "weight": weight[:, None].half(),

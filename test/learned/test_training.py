@@ -15,7 +15,7 @@ from esvo_py.depth.learned.model import Model
 from esvo_py.errors import EsvoError, ModelError
 from esvo_py.pipeline import Pipeline
 from esvo_py.settings import Settings
-from esvo_py.training import jobs, stereo
+from esvo_py.training import jobs, rays, stereo, stereo_small
 from esvo_py.training.export import load_weights
 from esvo_py.training.loop import Training
 from esvo_py.training.stereo_network import StereoNetwork
@@ -27,7 +27,8 @@ torch.set_num_threads(1)
 @cache
 def small(mapper):
     """The job on one block of samples, so that the loss says how well they are learnt."""
-    job = jobs.generated(mapper, small=True)
+    recipe = rays.recipe((96, 64), 256) if mapper == "rays" else stereo.recipe((96, 64), 2)
+    job = replace(jobs.generated(mapper, small=False), recipe=recipe)
     torch.manual_seed(0)
     block = job.recipe.block(torch.device("cpu"))
     return replace(job, recipe=replace(job.recipe, block=lambda _: block, steps_per_block=10, blocks=2)), block
@@ -66,6 +67,19 @@ def test_the_shipped_network_finds_the_disparity_of_fresh_scenes():
     sure = found.log_error < np.log(0.5)
     assert sure.float().mean() > 0.05
     assert ((found.disparity - block["disparity"]).abs()[sure] < 1).float().mean() > 0.85
+
+
+def test_a_varied_sample_keeps_its_views_and_its_disparity_together():
+    torch.manual_seed(0)
+    wide = torch.rand(1, 1, 8, stereo_small.SIZE[0] + 40) + 0.01
+    grey = torch.stack([wide[..., :-40], wide[..., 40:]], 1)
+    ones = torch.ones_like(grey[:, 0])
+    batch = {"stacks": grey.repeat(1, 1, 12, 1, 1), "grey": grey, "disparity": 40 * ones, "weight": ones}
+    for _ in range(8):
+        cut = stereo_small.varied(batch)
+        d = int(cut["disparity"].max())
+        for name in ("stacks", "grey"):
+            assert torch.equal(cut[name][:, 0, ..., d:], cut[name][:, 1, ..., :-d])
 
 
 def test_an_interrupted_training_ends_as_an_unbroken_one(tmp_path):
