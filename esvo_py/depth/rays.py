@@ -24,7 +24,7 @@ FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart,
 CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
 NEWEST_SHARE = 0.5  # of the left rays, which choose the pixels that get a depth
 LEAST_FOCUS = 0.005  # in rays squared per pixel: below this the network is not asked
-MOST_ERROR = 0.06  # of the depth: a cell whose expected error is larger stays unknown
+MOST_ERROR = 0.09  # of the depth: a cell whose expected error is larger stays unknown
 MEDIAN_RADIUS_PX, FEWEST = 4, 14  # pixels that must agree: an edge that crosses the window gives about 18
 
 

@@ -16,7 +16,7 @@ from esvo_py.rig import Rectified
 
 PERIOD_US, LONGEST_US = 100_000, 1_000_000  # between images; and of events in one, before the poses drift
 MOST_PIXELS = 400_000  # bounds the cost: a larger image is matched at a smaller scale
-MOST_ERROR = 0.07  # of the depth: a pixel whose expected error is larger stays unknown
+MOST_ERROR = 0.15  # of the depth: a pixel whose expected error is larger stays unknown
 DRIFT_PX2_S = 1.0  # successive images share most of their events, so the earlier one counts for little
 
 PROBE_US = 1_000_000  # between looks at half the scale, which reach twice as near
