@@ -41,10 +41,10 @@ def trained(job, steps, path):
     return training.network, losses
 
 
-@pytest.mark.parametrize("mapper", ["learned", "rays"])
-def test_the_loss_falls_and_onnx_agrees_with_pytorch(mapper, tmp_path):
+@pytest.mark.parametrize(("mapper", "steps"), [("learned", 40), ("rays", 200)])  # rays start from the classic peak
+def test_the_loss_falls_and_onnx_agrees_with_pytorch(mapper, steps, tmp_path):
     job, block = small(mapper)
-    network, losses = trained(job, 40, tmp_path / "model.onnx")
+    network, losses = trained(job, steps, tmp_path / "model.onnx")
     assert losses[-1] < 0.85 * losses[0]
 
     model = Model(mapper, tmp_path / "model.onnx")
