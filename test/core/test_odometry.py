@@ -202,9 +202,11 @@ def test_a_passer_by_does_not_move_a_resting_camera(pixels):
     assert np.linalg.norm((inverse(run.between(2.2)[0].T_world_left) @ run.motions[-1].T_world_left)[:3, 3]) < 0.01
 
 
-def test_a_large_moving_object_does_not_drag_the_pose():
+@with_and_without_imu
+def test_a_large_moving_object_does_not_drag_the_pose(settings):
     scene = {"rig": DAVIS346, "frames_per_s": 200}
-    assert play(*recording(**scene, mover_share=0.2)).ate_cm() < 2 * play(*recording(**scene)).ate_cm()
+    with_mover, without = (play(*recording(**scene, **mover), settings) for mover in ({"mover_share": 0.2}, {}))
+    assert with_mover.ate_cm() < 2 * without.ate_cm()
 
 
 def test_a_pitched_camera_is_measured_and_corrected():
