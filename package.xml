@@ -1,7 +1,7 @@
 <?xml version="1.0"?>
 <package format="3">
   <name>esvo_py</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>Real-time stereo visual odometry and mapping for event cameras</description>
   <maintainer email="esvo_py@example.org">esvo_py</maintainer>
   <license>Apache-2.0</license>

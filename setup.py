@@ -19,7 +19,7 @@ HAS_WHEELS = "sys_platform == 'linux' and platform_machine == 'x86_64' and pytho
 
 setup(
     name="esvo_py",
-    version="0.1.0",
+    version="0.2.0",
     description="Real-time stereo visual odometry and mapping for event cameras",
     license="Apache-2.0",
     python_requires=">=3.10",

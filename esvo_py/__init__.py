@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from esvo_py.api import run
     from esvo_py.result import Result, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["EsvoError", "Result", "load", "run"]
 
 _MODULES = {"run": "api", "Result": "result", "load": "result"}

@@ -197,6 +197,7 @@ class BlockMapper:
         certain = (confirmed > 0) & (edges["rho_variance"] < (TRUSTED_SIGMA * edges["rho"]) ** 2)
         agreed, doubled = compare_neighbours(edges, certain, confirmed, self._pinhole)
         self._landmarks["trusted"][slots] = agreed & ~doubled
+        self._landmarks["confirmed"][slots[doubled]] = 0  # what they saw, their doubles saw too
         self._remove(slots[doubled])
 
     def _add_landmarks(self, frame: Frame, twist: Array) -> None:

@@ -1,6 +1,6 @@
 """The marginalisation prior: what the measurements that have left the window still say about its states."""
 
-from copy import deepcopy
+from copy import copy
 
 import numpy as np
 
@@ -27,7 +27,9 @@ class Prior:
 
     def copy(self) -> "Prior":
         """One to add to without changing this."""
-        return deepcopy(self)
+        twin = copy(self)
+        twin.H, twin.b = self.H.copy(), self.b.copy()
+        return twin
 
     def solve(self) -> tuple[Array, Array]:
         """The best step and its covariance. The states' units differ widely, so H is scaled to a unit diagonal."""

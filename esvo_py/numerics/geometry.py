@@ -67,8 +67,9 @@ def transform(R: Array, translation: Array | float = 0.0) -> Array:
 
 def inverse(T: Array) -> Array:
     """The inverse of a rigid transform."""
-    R = T[:3, :3].T
-    return transform(R, -R @ T[:3, 3])
+    (a, b, c, x), (d, e, f, y), (g, h, i, z) = T[:3].tolist()  # half the time of NumPy's slices and products
+    first, second, third = -a * x - d * y - g * z, -b * x - e * y - h * z, -c * x - f * y - i * z
+    return np.array((a, d, g, first, b, e, h, second, c, f, i, third, 0.0, 0.0, 0.0, 1.0)).reshape(4, 4)
 
 
 def moved(T: Array, step: Array) -> Array:

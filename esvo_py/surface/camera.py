@@ -69,10 +69,12 @@ class CameraSurface:
             self._origin_us = t_us
         careful = count < FLOOD or self._flickers or t_us % PROBE_EVERY_US < PROBE_US
         self._stride = max(round(self._counted_share * count / (DENOISED_PER_KEPT * most)), 1)
-        self._picked, outside, done = np.empty(-(-count // self._stride), EVENT), 0, 0
+        whole = self._stride == len(pieces) == 1
+        self._picked, outside, done = pieces[0] if whole else np.empty(-(-count // self._stride), EVENT), 0, 0
         for events in pieces:
             outside += kernels.absorb(events, self._origin_us, self._stamps, self._runs, careful)
-            kernels.pick(events, done, self._stride, self._picked)
+            if not whole:
+                kernels.pick(events, done, self._stride, self._picked)
             done += len(events)
         if t_us - self._hot_check_us >= HOT_CHECK_US:
             self.hot_pixels = kernels.mark_hot(self._stamps, self._runs, HOT_HZ * HOT_CHECK_US // 10**6)
@@ -132,5 +134,6 @@ class CameraSurface:
         longest_us = min(NOISE_IN_TRAIL / self._noise_hz * 1e6, LONGEST_WINDOW_US)
         decays_us = np.float32(TRAIL_EVENTS * 1e6) / (self._tile_hz + np.float32(1e-6))
         self._decays_us = np.minimum(np.maximum(decays_us, np.float32(SHORTEST_DECAY_US)), np.float32(longest_us))
-        self.decay_us = float(np.average(self._decays_us, weights=self._tile_hz + 1e-6))
+        weights = self._tile_hz.ravel() + 1e-6
+        self.decay_us = float(self._decays_us.ravel() @ weights / weights.sum())
         counts[:] = self._frame_slices = self._frame_noise = 0

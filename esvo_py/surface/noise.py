@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from esvo_py.data import SLICE_US, Array
+from esvo_py.data import FRAME_US, SLICE_US, Array
 from esvo_py.numerics.jit import kernel, prefetch
 from esvo_py.surface.kernels import AHEAD, FLAG_BITS, FLICKER, HOT, ON
 
@@ -26,19 +26,25 @@ class BackgroundActivity:
         self._probes = np.sort(np.random.default_rng(0).integers(pixels, size=PROBES))
         self.elapsed_us = 0
         self.rate_hz, self.on_share = 1.0, 0.5
+        self._derive()
 
     def update(self, stamps: Array, now_us: int) -> None:
         """Call once a slice. Noise is a Poisson process, so a share exp(-rate * T) of the pixels is silent for T."""
         self.elapsed_us += SLICE_US
+        if self.elapsed_us % FRAME_US and min(1e6 / self.rate_hz, self.elapsed_us) > 2 * FRAME_US:
+            return  # the share changes slowly over a long horizon
         horizon_us = int(min(1e6 / self.rate_hz, self.elapsed_us, LONGEST_HORIZON_US))
         fired, on, alive = _count_probes(stamps, self._probes, now_us, horizon_us)
         alive = alive if self.elapsed_us > DEAD_US else PROBES
         self.rate_hz = -math.log1p(-(fired + 1) / (alive + PROBES / 100)) * 1e6 / horizon_us
         self.on_share = (on + 10) / (fired + 20)  # a half while there is little to go by
+        self._derive()
 
-    @property
-    def windows_us(self) -> tuple[int, ...]:
-        """The short and the long window for OFF events, then those for ON events."""
+    def _derive(self) -> None:
+        self.windows_us = self._windows_us()  # the short and the long window for OFF events, then those for ON events
+        self.passing_share = self._passing_share()  # of pure noise, that `denoise` lets through
+
+    def _windows_us(self) -> tuple[int, ...]:
         windows_us = (
             -math.log(max(1 - chance / share, 1e-9)) / self.rate_hz * 1e6
             for share in (1 - self.on_share, self.on_share)
@@ -47,9 +53,7 @@ class BackgroundActivity:
         # The rest of the slice, after the event, counts too.
         return tuple(int(min(max(us - SLICE_US / 2, us / 2), LONGEST_WINDOW_US)) for us in windows_us)
 
-    @property
-    def passing_share(self) -> float:
-        """The share of pure noise that `denoise` lets through."""
+    def _passing_share(self) -> float:
         later = self.rate_hz * SLICE_US * 0.5e-6 * (self.on_share**2 + (1 - self.on_share) ** 2)  # in the same slice
         short, only_long = min(max(SHORT_CHANCE, SHORT_CHANCE / 2 + later), 0.5), LONG_CHANCE - SHORT_CHANCE
         silent = 1 - short - only_long

@@ -24,7 +24,7 @@ INFLATION = 3.0  # an edge's own error repeats from slice to slice, so its varia
 NEW_WEIGHT, ENOUGH_PROVEN = 0.1, 100  # a new edge may lie on something that moves; beside so many others it counts less
 TYPICAL_RADIUS = 0.5  # from the image's centre to an edge, in focal lengths
 INLIER_PX = 0.75  # half of the narrowest gate, so half of all chance pairings count as inliers
-DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 3  # of Student's t, and of reweighting, which has settled by then
+DEGREES_OF_FREEDOM, ITERATIONS = 4.0, 2  # of Student's t, and of reweighting, which has settled by then
 
 # Rows of a table of measurements, after the 12 derivatives by pose and twist.
 RESIDUAL, VARIANCE, WEIGHT = 12, 13, 14
@@ -51,7 +51,7 @@ class Vision:
         self._proven, self.proven_count = proven, int(proven.sum())
         self.trust_in_new = NEW_WEIGHT if self.proven_count > ENOUGH_PROVEN else 1.0
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
-        self.typical_rho = float(np.mean(edges["rho"]))
+        self.typical_rho = float(edges["rho"].sum()) / max(len(edges), 1)
 
     def __len__(self) -> int:
         return len(self._edges)
@@ -96,7 +96,7 @@ class Vision:
     def _sigma_px(self, motion: MotionFilter) -> tuple[float, float]:
         """How uncertain the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
         variances, focal = motion.P.diagonal()[:12].tolist(), self._pinhole[0]
-        position, angle, velocity, rate = (sum(variances[k : k + 3]) / 3 for k in (0, 3, 6, 9))
+        position, angle, velocity, rate = [sum(variances[k : k + 3]) / 3 for k in (0, 3, 6, 9)]
         rho_squared = self.typical_rho**2
         return focal * math.sqrt(position * rho_squared + angle), focal * math.sqrt(velocity * rho_squared + rate)
 
@@ -113,23 +113,33 @@ class Vision:
             e.observe(
                 seen[side], events, (at_s, span_s), (gate_px, 2 * flow_sigma), NULL_PROBES, self._pinhole, sums[side]
             )
-        as_evidence = self.trust_in_new if self.proven_count > ENOUGH_PROVEN else 1.0
-        trust = np.where(self._proven, 1.0, [[as_evidence], [self.trust_in_new]])
-        table, paired, by_chance = tabulate(self._edges, trust, (seen[0], seen[1]), sums, motion.R, self._pinhole)
+        trust = float(self.trust_in_new if self.proven_count > ENOUGH_PROVEN else 1), float(self.trust_in_new)
+        table, paired, by_chance = tabulate(
+            self._edges, self._proven, trust, (seen[0], seen[1]), sums, motion.R, self._pinhole
+        )
         return table, Evidence(paired, by_chance), (seen[0], sums[0]["count"])
 
 
 @kernel
 def tabulate(
-    edges: Array, trust: Array, seen: tuple[Array, Array], sums: Array, R: Array, pinhole: Array
+    edges: Array,
+    proven: Array,
+    trust: tuple[float, float],
+    seen: tuple[Array, Array],
+    sums: Array,
+    R: Array,
+    pinhole: Array,
 ) -> tuple[Array, float, float]:
-    """A table with one column for each edge and camera that had events, and the two figures of an Evidence."""
+    """A table with one column for each edge and camera that had events, and the two figures of an Evidence.
+
+    `trust` is how much an edge that is not `proven` counts: as evidence, and as a measurement.
+    """
     focal, n, paired, by_chance = pinhole[0], 0, 0.0, 0.0
     for side in range(2):
         for i in range(len(edges)):
             n += sums[side, i].count > 0
-            paired += trust[0, i] * edges[i].weight * sums[side, i].count
-            by_chance += trust[0, i] * edges[i].weight * sums[side, i].by_chance
+            weight = edges[i].weight * (1.0 if proven[i] else trust[0])
+            paired, by_chance = paired + weight * sums[side, i].count, by_chance + weight * sums[side, i].by_chance
     table, n = np.empty((WEIGHT + 1, n)), 0
     for side in range(2):
         view, offset = seen[side], side * pinhole[3]
@@ -141,7 +151,8 @@ def tabulate(
                     table[k, n] = PULL * focal * by_pose[k]
                     table[6 + k, n] = table[k, n] * sums[side, i].t / count
                 uncertain = edges[i].variance + (focal * offset * view[i].nx) ** 2 * edges[i].rho_variance
-                table[RESIDUAL, n], table[WEIGHT, n] = sums[side, i].r / count, trust[1, i] * edges[i].weight
+                table[RESIDUAL, n] = sums[side, i].r / count
+                table[WEIGHT, n] = edges[i].weight * (1.0 if proven[i] else trust[1])
                 table[VARIANCE, n] = e.EVENT_VARIANCE / count + EDGE_VARIANCE + uncertain
                 n += 1
     return table, paired, by_chance
