@@ -14,11 +14,11 @@ from esvo_py.rig import Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
-from esvo_py.tracking.doubt import Doubt
+from esvo_py.tracking.doubt import Doubt, looks_misled
 from esvo_py.tracking.filter import REST_SIGMA, MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
 from esvo_py.tracking.quality import Pace, QualityMonitor
-from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Trial, try_map
+from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Cover, Trial, spans_the_width, try_map
 from esvo_py.tracking.states import TRANSITIONS, Trigger
 from esvo_py.tracking.stillness import Rest, Stillness
 from esvo_py.tracking.uncertainty import Uncertainty
@@ -34,6 +34,7 @@ INERTIAL_PATIENCE_US = 130_000  # the same with an IMU, which drifts a few milli
 RESTING_SPEED, RESTING_RATE = 0.05, 0.03  # m/s and rad/s; with an IMU, a silence under both is a stop
 BRAKING_SLICES, SPEED_LEFT = 250, 0.3  # a braking, with the time to find the IMU still; a share of the speed before it
 MAPS_AT_REST = 12  # that fail to start while the IMU is still, before the rig is taken to rest amid moving things
+GLIDING_MAPS = 30  # in a row that span the view, before a rig whose IMU is still is taken to glide at constant speed
 GUIDED_US = 700_000  # for this long after its velocity was last sound, the IMU is better than unproven edges
 STOPPING_SLICES, FEW_EVENTS = 10, 25  # so many slow slices, each with fewer events on the map than this, are a stop
 FALSE_WAKE_US = 700_000  # tracking that ends this soon after a rest, with the IMU still, followed a passer-by
@@ -57,7 +58,7 @@ class Tracker:
         self._up = self._up_without_imu = UP
         self._guided_until_us = self._held_us = self._stopping_slices = 0
         self._at_rest: Array | None = None
-        self._quality, self._maps_at_rest, self._attempts = Quality(), 0, 0
+        self._quality, self._maps_at_rest, self._wide_maps, self._attempts = Quality(), 0, 0, 0
         self._speeds: deque[float] = deque(maxlen=BRAKING_SLICES)
         self._doubt, self._doubted_slices = Doubt(), 0
 
@@ -168,8 +169,13 @@ class Tracker:
         if not (offer := self._due_offer(piece)):
             return None
         offer, amid_movers = self._levelled(offer), self._inertial.in_use and self._maps_at_rest >= MAPS_AT_REST
-        moving = self._stillness.moving and not amid_movers
-        if not amid_movers and (trial := try_map(offer, self._history, self._inertial, self._rectified, None, moving)):
+        self._wide_maps = self._wide_maps + 1 if spans_the_width(offer, self._rectified) else 0
+        gliding = self._wide_maps >= GLIDING_MAPS
+        unconfirmed = Cover.WHOLE if self._inertial.in_use and not gliding else Cover.WIDTH
+        needed = Cover.PART if self._stillness.moving else unconfirmed
+        if (not amid_movers or (gliding and self._stillness.still)) and (
+            trial := try_map(offer, self._history, self._inertial, self._rectified, None, needed)
+        ):
             self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
             return Trigger.INITIALISED
         self._maps_at_rest += self._stillness.still
@@ -184,9 +190,8 @@ class Tracker:
         if piece.is_empty and any(earlier.has_edges for earlier, _ in islice(reversed(self._history), BURST_SLICES)):
             return None
         self._monitor.add(evidence, piece.structure)
-        proven_share = self._vision.proven_count / len(self._vision)
-        self._doubt.add(proven_share, self._filter.speed_sigma, piece.structure, self._reckoning)
         self._pace.add(evidence, flow := self._vision.flow(self._filter), self._monitor.good and piece.has_edges)
+        self._doubt.add(not self._reckoning and looks_misled(self._vision, self._filter, piece))
         if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)
         stopping = self._reckoning and self._is_slow() and evidence.paired - evidence.by_chance < FEW_EVENTS
@@ -236,7 +241,8 @@ class Tracker:
         self._attempts += 1
         unguided = not self._reckoning or self._attempts > GUIDED_ATTEMPTS
         for guide in [self._filter] * self._reckoning + [None] * unguided:
-            if trial := try_map(offer, self._history, self._inertial, self._rectified, guide, False):
+            needed = Cover.PART if guide else Cover.WIDTH
+            if trial := try_map(offer, self._history, self._inertial, self._rectified, guide, needed):
                 self._uncertainty.inherit(self._filter.pose_covariance)
                 self._adopt(trial, offer)
                 self._guided_until_us = piece.t_us + GUIDED_US * (guide is not None)
@@ -264,6 +270,7 @@ class Tracker:
     def _adopt(self, trial: Trial, offer: EdgeMap) -> None:
         if self._state == State.WAITING and offer.odom_covariance is not None:
             self._uncertainty.inherit(offer.odom_covariance)
+        self._uncertainty.start(trial.motion.speed_sigma)
         self._filter, self._monitor, self._vision = trial.motion, trial.monitor, trial.vision
         self._epoch, self._T_world_odom = offer.t_us, offer.T_world_odom
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,16 @@ START_PX = 0.1  # the standard deviation of the position: the map was made from 
 # texture it can settle on a false one. So a narrow one is made too, and the wide one must explain clearly more events.
 START_TRAILS_PX, WIDE_LEAD = (3.0, 16.0), 1.15
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
-LEAST_COVER = 0.8  # of the strips that both cameras see; five people close by seldom fill more
 GRID = 5, 8  # rows and columns, for the cover of the whole image
-ROW_DEPTH = 0.5  # the far edges' inverse depth over the near ones'; a room gives less
+LEAST_WIDTH, LEAST_AREA = 0.8, 0.85  # shares of the strips and of the grid; five people close by reach only the first
+
+
+class Cover(IntEnum):
+    """How much of the view a provisional map fills. The more, the less likely that it lies on things that move."""
+
+    PART = 0
+    WIDTH = 1
+    WHOLE = 2
 
 
 class Trial(NamedTuple):
@@ -50,12 +58,11 @@ def try_map(
     inertial: Inertial,
     rectified: Rectified,
     guide: MotionFilter | None,
-    imu_moves: bool,
+    needed: Cover,
 ) -> Trial | None:
     """The trial, if it tracks well. A `guide` is a filter that has followed the IMU, and knows the velocity.
 
-    Without one, a single moving thing would fit as well as the world does. Then the fit must cover much of the view,
-    unless the IMU confirms that the rig moves. An IMU that feels no motion asks for more.
+    A moving thing would fit as well as the world does, so the map must also have the `needed` cover.
     """
     vision = Vision(offer, rectified.pinhole)
     if len(vision) < FEWEST_EDGES:
@@ -70,11 +77,7 @@ def try_map(
             vision.trust_in_new = 0
         trials.append(_follow(Trial(motion, vision, QualityMonitor()), slices, inertial))
     best = trials[-1][1] if trials[-1][0] > WIDE_LEAD * trials[0][0] else trials[0][1]
-    like_the_world = _fills_the_view(offer, best.motion, rectified) and not (
-        inertial.in_use and _is_a_row(offer, rectified)
-    )
-    confirmed = guide is not None or imu_moves or like_the_world
-    return best if best.monitor.good and confirmed else None
+    return best if best.monitor.good and _cover(offer, best.motion, rectified) >= needed else None
 
 
 def _follow(trial: Trial, slices: list[tuple[Slice, Reading | None]], inertial: Inertial) -> tuple[float, Trial]:
@@ -89,24 +92,20 @@ def _follow(trial: Trial, slices: list[tuple[Slice, Reading | None]], inertial: 
     return sum(explained[-2:]), trial
 
 
-def _fills_the_view(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) -> bool:
-    """Whether edges move all across the image, or stream outwards on both sides as in a corridor."""
-    active, (x, y, z) = _strips(offer, rectified), motion.twist[:3]
-    both_sides = active[: STRIPS // 4].any() and active[-STRIPS // 4 :].any()
-    return bool(active[1:].mean() > LEAST_COVER or (both_sides and z > 3 * np.hypot(x, y)))
+def spans_the_width(offer: EdgeMap, rectified: Rectified) -> bool:
+    """Whether edges move all across the part of the image that both cameras see."""
+    return bool(_active(offer, (1, STRIPS), rectified)[:, 1:].mean() > LEAST_WIDTH)
 
 
-def _is_a_row(offer: EdgeMap, rectified: Rectified) -> bool:
-    """Whether the edges lie at about one distance and leave gaps, as those of people before a silent background do."""
-    counts = np.bincount(tiles_of(offer.edges, GRID, rectified.pinhole), minlength=math.prod(GRID)).reshape(GRID)
-    far, near = np.percentile(offer.edges["rho"], (15, 85))
-    return bool(far > ROW_DEPTH * near and _active(counts[:, 1:]).mean() < LEAST_COVER)
+def _cover(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) -> Cover:
+    """Edges that stream outwards on both sides, as in a corridor, count as the whole view."""
+    strips, (x, y, z) = _active(offer, (1, STRIPS), rectified)[0], motion.twist[:3]
+    both_sides = strips[: STRIPS // 4].any() and strips[-STRIPS // 4 :].any()
+    if _active(offer, GRID, rectified)[:, 1:].mean() > LEAST_AREA or (both_sides and z > 3 * np.hypot(x, y)):
+        return Cover.WHOLE
+    return Cover.WIDTH if spans_the_width(offer, rectified) else Cover.PART
 
 
-def _active(counts: Array) -> Array:
-    return counts > max(0.15 * counts.mean(), 1)  # noise alone gives a stray match
-
-
-def _strips(offer: EdgeMap, rectified: Rectified) -> Array:
-    counts = np.bincount(tiles_of(offer.edges, (1, STRIPS), rectified.pinhole), minlength=STRIPS)
-    return _active(counts) & (counts > 2)
+def _active(offer: EdgeMap, shape: tuple[int, int], rectified: Rectified) -> Array:
+    counts = np.bincount(tiles_of(offer.edges, shape, rectified.pinhole), minlength=math.prod(shape)).reshape(shape)
+    return counts > max(0.15 * counts.mean(), 2 / shape[0], 1)  # noise alone gives a stray match or two

@@ -14,6 +14,7 @@ from esvo_py.tracking.filter import MotionFilter
 DRIFT = 0.005  # of the way moved and turned: what bare corridors show
 DISPARITY_ERROR_PX = 0.15  # of a usual calibration; all landmarks share it, so it is an error of scale
 MAP_CREEP = 0.003  # m/s and rad/s: the map shifts at this rate as it is refined
+SETTLING_S = 0.1  # two frames, after which bundle adjustment has mended the first stereo matches
 WALKING_SPEED = 1.0  # m/s
 
 
@@ -28,6 +29,10 @@ class Uncertainty:
     def inherit(self, pose_covariance: Array) -> None:
         """Keeps the covariance of a pose that a new map was anchored at, which the new filter takes as exact."""
         self._inherited = self._inherited + pose_covariance
+
+    def start(self, speed_sigma: float) -> None:
+        """Allows for the way that is misjudged until a new map's velocity has settled."""
+        self.inherit(np.diag(np.repeat([(SETTLING_S * speed_sigma) ** 2 / 3, 0], 3)))
 
     def stray(self) -> None:
         """Allows for one slice in which the pose may have followed a passer-by."""

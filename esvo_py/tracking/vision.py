@@ -51,6 +51,7 @@ class Vision:
         self._proven, self.proven_count = proven, int(proven.sum())
         self.trust_in_new = NEW_WEIGHT if self.proven_count > ENOUGH_PROVEN else 1.0
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
+        self.t_us = edge_map.t_us
         self.typical_rho = float(edges["rho"].sum()) / max(len(edges), 1)
 
     def __len__(self) -> int:
