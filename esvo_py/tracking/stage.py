@@ -200,9 +200,8 @@ class Tracker:
             self._filter.rest(piece.t_us)
             self._monitor, self._stopping_slices = QualityMonitor(), 0
             return Trigger.STOPPED
-        if self._monitor.good or (
-            self._monitor.weak and (self._pace.slowing or (self._reckoning and not self._pace.collapsed))
-        ):
+        fading = self._pace.slowing or (self._reckoning and not self._pace.collapsed)
+        if (self._monitor.good and (piece.has_edges or self._reckoning)) or (self._monitor.weak and fading):
             self._last_good = copy(self._filter)
             return None
         hasty = self._pace.slowing and not piece.has_edges

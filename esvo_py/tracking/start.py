@@ -26,7 +26,7 @@ START_PX = 0.1  # the standard deviation of the position: the map was made from 
 START_TRAILS_PX, WIDE_LEAD = (3.0, 16.0), 1.15
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
 GRID = 5, 8  # rows and columns, for the cover of the whole image
-LEAST_WIDTH, LEAST_AREA = 0.8, 0.85  # shares of the strips and of the grid; five people close by reach only the first
+LEAST_WIDTH, LEAST_AREA = 0.8, 0.82  # shares of the strips and of the grid; five people close by reach only the first
 
 
 class Cover(IntEnum):
@@ -94,18 +94,23 @@ def _follow(trial: Trial, slices: list[tuple[Slice, Reading | None]], inertial: 
 
 def spans_the_width(offer: EdgeMap, rectified: Rectified) -> bool:
     """Whether edges move all across the part of the image that both cameras see."""
-    return bool(_active(offer, (1, STRIPS), rectified)[:, 1:].mean() > LEAST_WIDTH)
+    return bool(_active_strips(offer, rectified)[1:].mean() > LEAST_WIDTH)
 
 
 def _cover(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) -> Cover:
     """Edges that stream outwards on both sides, as in a corridor, count as the whole view."""
-    strips, (x, y, z) = _active(offer, (1, STRIPS), rectified)[0], motion.twist[:3]
-    both_sides = strips[: STRIPS // 4].any() and strips[-STRIPS // 4 :].any()
-    if _active(offer, GRID, rectified)[:, 1:].mean() > LEAST_AREA or (both_sides and z > 3 * np.hypot(x, y)):
+    strips, (x, y, z) = _active_strips(offer, rectified), motion.twist[:3]
+    if strips[: STRIPS // 4].any() and strips[-STRIPS // 4 :].any() and z > 3 * np.hypot(x, y):
         return Cover.WHOLE
-    return Cover.WIDTH if spans_the_width(offer, rectified) else Cover.PART
+    if not spans_the_width(offer, rectified):
+        return Cover.PART
+    return Cover.WHOLE if (_counts(offer, GRID, rectified)[:, 1:] > 0).mean() > LEAST_AREA else Cover.WIDTH
 
 
-def _active(offer: EdgeMap, shape: tuple[int, int], rectified: Rectified) -> Array:
-    counts = np.bincount(tiles_of(offer.edges, shape, rectified.pinhole), minlength=math.prod(shape)).reshape(shape)
-    return counts > max(0.15 * counts.mean(), 2 / shape[0], 1)  # noise alone gives a stray match or two
+def _active_strips(offer: EdgeMap, rectified: Rectified) -> Array:
+    counts = _counts(offer, (1, STRIPS), rectified)[0]
+    return counts > max(0.15 * counts.mean(), 2)  # noise alone gives a stray match or two
+
+
+def _counts(offer: EdgeMap, shape: tuple[int, int], rectified: Rectified) -> Array:
+    return np.bincount(tiles_of(offer.edges, shape, rectified.pinhole), minlength=math.prod(shape)).reshape(shape)
