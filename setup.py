@@ -38,7 +38,7 @@ setup(
         "hdf5plugin",
         "lz4",
         "mcap>=1.2",
-        "numba>=0.59",
+        "numba>=0.62",
         "numpy>=1.26",
         "onnxruntime>=1.17",
         "opencv-python-headless>=4.6",

@@ -25,7 +25,9 @@ def kernel(function: Function) -> Function:
     # numba watches only the kernel's own file, but it compiles in the constants and helpers of imported files too.
     # It names the cache file after the function, so a change to any of them selects a new file.
     function.__qualname__ += f"_{source_digest(Path(function.__code__.co_filename))}"
-    return cast(Function, numba.njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")(function))
+    # A kernel that calls another gets its own copy. A shared one would round as whichever copy was loaded first.
+    options = {"cache": True, "nogil": True, "forceinline": True, "fastmath": FAST_MATH, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))
 
 
 @cache

@@ -113,6 +113,14 @@ class MotionFilter:
         self.loosen(TWIST, sigma)
         self.t_us = t_us
 
+    def leave_rest(self, t_us: int, reading: Array, sigma: Array) -> None:
+        """Goes back to a rest that ended at `t_us`, in which the IMU's mean reading was its errors and gravity alone."""
+        self.rest(t_us, REST_SIGMA / 10)
+        rows = np.zeros((6, kalman.SIZE + 1))
+        rows[:, GYRO_BIAS.start : ACCEL_BIAS.stop], rows[3:, GRAVITY] = np.eye(6), -self.R.T
+        rows[:, -1] = reading - rows[:, :-1] @ self.x
+        self.correct(kalman.condition(self.P, rows / sigma[:, None])[0], self.P)
+
     def correct(self, step: Array, P: Array) -> None:
         """Adds a step to the state, and takes on the covariance that goes with it."""
         self.x += step

@@ -1,7 +1,7 @@
 """Turns silence into a measurement: edges that make no events are not moving across themselves.
 
 While the image moves along one family of edges, as over tiles or past shelves, those edges are silent and the others
-say nothing about motion across them. Without an IMU, the velocity in that direction would be free to run away.
+say nothing about motion across them. The velocity in that direction would be free to run away.
 """
 
 import math

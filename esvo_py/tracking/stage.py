@@ -15,7 +15,7 @@ from esvo_py.settings import Settings
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.doubt import Doubt, looks_misled
-from esvo_py.tracking.filter import REST_SIGMA, MotionFilter
+from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
 from esvo_py.tracking.quality import Pace, QualityMonitor
 from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Cover, Trial, spans_the_width, try_map
@@ -200,8 +200,9 @@ class Tracker:
             self._filter.rest(piece.t_us)
             self._monitor, self._stopping_slices = QualityMonitor(), 0
             return Trigger.STOPPED
+        blinded = self._pace.collapsed and not (piece.has_edges or self._reckoning)  # stray events still find edges
         fading = self._pace.slowing or (self._reckoning and not self._pace.collapsed)
-        if (self._monitor.good and (piece.has_edges or self._reckoning)) or (self._monitor.weak and fading):
+        if (self._monitor.good and not blinded) or (self._monitor.weak and fading):
             self._last_good = copy(self._filter)
             return None
         hasty = self._pace.slowing and not piece.has_edges
@@ -213,7 +214,7 @@ class Tracker:
         self._filter.rest(piece.t_us - SLICE_US // 2)
         self._held_us = piece.t_us
         if self._reckoning and (rest := self._ended_rest(piece.t_us)):
-            self._filter.rest(rest.until_us, REST_SIGMA / 10)
+            self._filter.leave_rest(rest.until_us, self._inertial.in_camera(rest.reading), rest.sigma)
             self._catch_up()
         if self._vision is None:  # the rest began while lost
             return Trigger.BLINDED if self._stillness.moving or not self._reckoning else None

@@ -81,8 +81,8 @@ class Vision:
             measured = table.shape[1]
             if motion.knows_gravity:  # with an IMU to lean on, a flood of unrelated events need not be believed
                 table[WEIGHT] *= evidence.credibility
-            else:
-                silent, residuals, sigma = silent_edges(seen, counts, step_s)
+            silent, residuals, sigma = silent_edges(seen, counts, step_s)
+            if len(silent):
                 table = np.hstack([table, tabulate_flows(seen[silent], residuals, sigma, motion.R, self._pinhole)])
             step, P, motion.nis, inliers, squares = align(table, measured, motion.P)
             motion.correct(step, P)
