@@ -57,7 +57,7 @@ setup(
         "messages": ["catkin-pkg", "setuptools<80", *(f"ros-{name}; {HAS_WHEELS}" for name in MESSAGE_GENERATORS)],
         "rerun": ["rerun-sdk>=0.47"],
         "train": ["onnx>=1.16", "torch>=2.6,<2.14"],
-        "test": ["hypothesis", "mypy", "onnx>=1.16", "pytest", "ruff", "torch==2.13.0", "types-PyYAML"],
+        "test": ["hypothesis", "mypy", "onnx>=1.16", "pytest", "pytest-xdist", "ruff", "torch==2.13.0", "types-PyYAML"],
     },
     entry_points={
         "console_scripts": ["esvo = esvo_py.cli.main:main", *(f"{n}_node = esvo_py.ros.main:main" for n in NODES)]

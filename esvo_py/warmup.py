@@ -18,13 +18,13 @@ from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings
 from esvo_py.tracking.vision import tabulate_flows
 
-NOTICE = "compiling the kernels: up to a minute, the first time only"
+NOTICE = "compiling the kernels: about half a minute, the first time only"
 WIDTH, HEIGHT, DISPARITY_PX = 160, 120, 5
 WARM_UP_SLICES = 30  # enough for a start and a few keyframes
 
 
-def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object]) -> None:
-    """Follows a chequered wall for a moment. `say` gets a notice if that takes long."""
+def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object], depth: bool = True) -> None:
+    """Follows a chequered wall for a moment. `say` gets a notice if that takes long. `depth` adds the depth images."""
     if settings.mapper == "mono":  # its model fits one rig alone, and the stereo network has the same kernels
         settings = replace(settings, mapper="learned", model="")
     notice = Timer(3, say, [NOTICE])
@@ -38,7 +38,8 @@ def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object
         left, right = (_events(wall[k:, k + offset :], k * SLICE_US, rng) for offset in (0, DISPARITY_PX))
         imu = np.array([(k * SLICE_US, (0, 0, 0), (0, -G, 0))], IMU)
         for _ in pipeline.process(Chunk(left, right, imu, (k + 1) * SLICE_US)):
-            pipeline.mapper.depth()
+            if depth:
+                pipeline.mapper.depth()
 
     # These are needed only later: when the window is full, when edges fall silent, and after a loss.
     no_slots, views = np.empty(0, np.int64), (np.eye(4)[None], np.zeros(MISALIGNMENT_TERMS), rig.rectified.pinhole)

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
             bar = tqdm(chunks, label or next(labels), steps, leave=False, disable=None, bar_format=layout)
             return iter(bar)
 
-        compile_kernels(Settings(), False, lambda notice: print(notice, file=sys.stderr))
+        compile_kernels(Settings(), False, lambda notice: print(notice, file=sys.stderr), depth=False)
         found = calibrate(guess, read)
         lines = _summary(found, guess, recording.clock_summary["right_ahead_s"])
         findings = recording.findings + [note for note in found.tracks.findings if note.kind != "not_recovered"]

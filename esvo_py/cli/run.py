@@ -4,6 +4,7 @@ import argparse
 import gc
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 from tqdm import tqdm
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         chunks = recording.chunks(given.start, given.duration or None, CHUNK_US, settings.wants_grey)
         seconds = min((recording.last_us - recording.first_us) / 1e6 - given.start, given.duration or float("inf"))
         with output_folder(args, given) as output:
-            compile_kernels(settings, given.poses == "static", lambda notice: print(notice, file=sys.stderr))
+            compile_kernels(settings, given.poses == "static", partial(print, file=sys.stderr), given.save_depth)
             gc.freeze()  # numba's many objects would make every full collection slow
             with stop_requests() as stops, ResultsWriter(output.working, "run", given.save_depth) as results:
                 results.note(recording=given.recording, calibration={"source": rig_source(recording, calibration)})

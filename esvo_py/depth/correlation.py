@@ -37,9 +37,14 @@ def correlate(left: Array, right: Array, active: Array, cell: int, disparities: 
                     sums[d] += value * candidates[d]
 
     scores = np.zeros((rows, columns, disparities), np.float32)
+    running, windows = np.empty(width + 4 * cell), np.empty(width + cell, np.float32)
     for row in range(rows):
-        running = np.cumsum(right_energy[row : row + 3].sum(0).astype(np.float64))
-        windows = (running[3 * cell :] - running[: -3 * cell]).astype(np.float32)
+        total = 0.0
+        for k in range(len(running)):  # as a loop, because NumPy's sums take seconds to compile
+            total += right_energy[row, k] + right_energy[row + 1, k] + right_energy[row + 2, k]
+            running[k] = total
+        for k in range(len(windows)):
+            windows[k] = running[k + 3 * cell] - running[k]
         for column in range(columns):
             own = np.float32(0)
             for j in range(3):

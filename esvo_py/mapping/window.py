@@ -23,7 +23,7 @@ MOST_LANDMARKS = 800  # in a step of the poses; more cost time and bring little
 FEWEST_OBSERVATIONS = 30  # of a keyframe that is worth keeping
 OBSERVATION_VARIANCE = 0.1**2  # px²: what no number of events averages away
 WIDEST_SCATTER_PX = 0.75  # events that scatter more than this come from more than one edge
-VISUAL_WEIGHT = 0.25  # observations share errors of lag and lens, so together they say less than they seem to
+VISUAL_WEIGHT = 0.5  # observations share errors of lag and lens, so together they say less than they seem to
 
 # The tracker's step from one keyframe to the next is a weak prior, for the directions that nothing else measures.
 ODOMETRY_SIGMA_PX, ODOMETRY_SPAN_S = 2.0, 0.15  # over this time; it grows in proportion

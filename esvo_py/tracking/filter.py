@@ -114,7 +114,7 @@ class MotionFilter:
         self.t_us = t_us
 
     def leave_rest(self, t_us: int, reading: Array, sigma: Array) -> None:
-        """Goes back to a rest that ended at `t_us`, in which the IMU's mean reading was its errors and gravity alone."""
+        """Goes back to a rest that ended at `t_us`, where the IMU read only its errors and gravity."""
         self.rest(t_us, REST_SIGMA / 10)
         rows = np.zeros((6, kalman.SIZE + 1))
         rows[:, GYRO_BIAS.start : ACCEL_BIAS.stop], rows[3:, GRAVITY] = np.eye(6), -self.R.T

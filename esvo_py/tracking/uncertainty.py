@@ -15,6 +15,7 @@ DRIFT = 0.005  # of the way moved and turned: what bare corridors show
 DISPARITY_ERROR_PX = 0.15  # of a usual calibration; all landmarks share it, so it is an error of scale
 MAP_CREEP = 0.003  # m/s and rad/s: the map shifts at this rate as it is refined
 SETTLING_S = 0.1  # two frames, after which bundle adjustment has mended the first stereo matches
+BIAS_SETTLING_S = 0.2  # the twist takes longer, since the first estimates of the IMU's biases rest on those matches
 WALKING_SPEED = 1.0  # m/s
 
 
@@ -23,7 +24,7 @@ class Uncertainty:
 
     def __init__(self, rectified: Rectified) -> None:
         self._rectified = rectified
-        self._position_drift_m = self._attitude_drift = 0.0
+        self._position_drift_m = self._attitude_drift = self._unsettled = 0.0
         self._inherited = np.zeros((6, 6))
 
     def inherit(self, pose_covariance: Array) -> None:
@@ -31,8 +32,9 @@ class Uncertainty:
         self._inherited = self._inherited + pose_covariance
 
     def start(self, speed_sigma: float) -> None:
-        """Allows for the way that is misjudged until a new map's velocity has settled."""
-        self.inherit(np.diag(np.repeat([(SETTLING_S * speed_sigma) ** 2 / 3, 0], 3)))
+        """Allows for a new map's velocity, and the way that it misjudges, until it has settled."""
+        self._unsettled = speed_sigma / math.sqrt(3)
+        self.inherit(np.diag(np.repeat([(SETTLING_S * self._unsettled) ** 2, 0], 3)))
 
     def stray(self) -> None:
         """Allows for one slice in which the pose may have followed a passer-by."""
@@ -56,11 +58,12 @@ class Uncertainty:
         )
         self._position_drift_m += linear * SLICE_US * 1e-6
         self._attitude_drift += angular * SLICE_US * 1e-6
+        self._unsettled *= math.exp(-SLICE_US * 1e-6 / BIAS_SETTLING_S)
         sigma = (
             self._position_drift_m,
             self._attitude_drift,
-            math.hypot(linear, MAP_CREEP),
-            math.hypot(angular, MAP_CREEP),
+            math.hypot(linear, MAP_CREEP, self._unsettled),
+            math.hypot(angular, MAP_CREEP, self._unsettled / depth_m),
         )
         covariance.flat[::13] += np.square(sigma).repeat(3)
         return T_odom_left, twist, covariance[f.POSE, f.POSE] + self._inherited, covariance[f.TWIST, f.TWIST]

@@ -9,10 +9,10 @@ from esvo_py.calibration.targetless import parameters as p
 from esvo_py.calibration.targetless.tracks import Tracks
 from esvo_py.data import LEFT, RIGHT, Array
 from esvo_py.mapping.bundle_adjustment import DEGREES_OF_FREEDOM, LAG_WEIGHT
-from esvo_py.mapping.window import VISUAL_WEIGHT
 from esvo_py.numerics.edges import HALF_LENGTH_PX
 from esvo_py.rig import Rig
 
+EDGE_WEIGHT = 0.25  # observations share errors of lag and lens, so together they say less than they seem to
 BATCH = 128  # landmarks are eliminated this many at a time; they share keyframes, so the products are dense
 
 
@@ -49,12 +49,12 @@ class EdgeRows:
         blocks = (self.by_landmarks.T @ self.by_landmarks).tobsr((4, 4))
         H_landmarks = np.zeros((n, 4, 4))
         H_landmarks[blocks.indices] = blocks.data
-        H_landmarks[:, 3, 3] += VISUAL_WEIGHT * LAG_WEIGHT
+        H_landmarks[:, 3, 3] += EDGE_WEIGHT * LAG_WEIGHT
         H_landmarks += np.eye(4) * (damping * H_landmarks + 1e-3)
         inverse_factors = np.linalg.inv(np.linalg.cholesky(H_landmarks))
         L_inverse = sparse.bsr_matrix((inverse_factors, np.arange(n), np.arange(n + 1))).tocsr()
         coupled = self.by_landmarks.T @ dense
-        coupled[3::4, -1] -= VISUAL_WEIGHT * LAG_WEIGHT * self.lags
+        coupled[3::4, -1] -= EDGE_WEIGHT * LAG_WEIGHT * self.lags
         B = L_inverse @ sparse.hstack([coupled[:, :-1], self.by_landmarks.T @ self.by_poses, coupled[:, -1:]], "csr")
 
         H, outer = np.zeros((B.shape[1],) * 2), np.r_[: p.VISUAL, -1]
@@ -119,10 +119,10 @@ class EdgeFactors:
         by_landmark[:, 3] = seen["polarity"]
 
         cost, weight = student_t(seen["weight"] * residual_px**2)
-        scale = np.sqrt(VISUAL_WEIGHT * weight * seen["weight"])[:, None]
+        scale = np.sqrt(EDGE_WEIGHT * weight * seen["weight"])[:, None]
         poses = 6 * np.column_stack([self._hosts[which], keyframe])[..., None] + np.arange(6)
         return EdgeRows(
-            VISUAL_WEIGHT * (cost + LAG_WEIGHT * float(landmarks[:, 3] @ landmarks[:, 3]) / 2),
+            EDGE_WEIGHT * (cost + LAG_WEIGHT * float(landmarks[:, 3] @ landmarks[:, 3]) / 2),
             residual_px,
             scale[:, 0] * residual_px,
             scale * by_rig,
