@@ -13,7 +13,8 @@ from esvo_py.numerics.geometry import rotation, transform
 from esvo_py.rig import Rig
 
 ROW_SHIFTS = np.arange(-12, 13)  # px; about three degrees on a small sensor
-MISALIGNED_PX = 0.5, 0.5  # of columns and of rows: twice what a sound calibration shows
+REALIGNED_PX = 0.5  # a smaller shift rounds to no pixel
+MISALIGNED_PX = 0.8  # three standard deviations of a usual calibration
 PROBES, FEWEST_MATCHES = 120, 15  # patches of a frame; fewer matches than this give no verdict
 SHIFT_EVIDENCE = 2.0  # in scores above the least: about eight patches must match better than on their own rows
 CHANCE_SCORE = 0.4  # what a patch's best match mostly reaches in an unrelated image
@@ -138,8 +139,8 @@ def misalignment_findings(shift_px: Array, focal_px: float) -> list[Finding]:
     """Names a right image whose centre lies (u, v) away from where the calibration puts it."""
     parts = [
         f"{math.degrees(abs(px) / focal_px):.2f} degrees ({px:+.1f} px) of {axis}"
-        for px, axis, least in zip(shift_px, ("yaw", "pitch"), MISALIGNED_PX)
-        if abs(px) > least
+        for px, axis in zip(shift_px, ("yaw", "pitch"))
+        if abs(px) > MISALIGNED_PX
     ]
     what = f"the right camera is misaligned by {' and '.join(parts)}"
     return [Finding("misaligned", f"{what}; this is corrected, but calibrate again")] if parts else []
@@ -147,7 +148,7 @@ def misalignment_findings(shift_px: Array, focal_px: float) -> list[Finding]:
 
 def realigned(frame: Frame, shift_px: Array) -> Frame:
     """The frame with its right side moved back by (u, v), for methods that do not model the misalignment."""
-    shift_px = np.where(np.abs(shift_px) > MISALIGNED_PX, shift_px, 0)
+    shift_px = np.where(np.abs(shift_px) > REALIGNED_PX, shift_px, 0)
     if not shift_px.any():
         return frame
     back = np.array([*shift_px, 0, 0], np.float32)
