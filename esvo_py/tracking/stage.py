@@ -17,7 +17,7 @@ from esvo_py.tracking.activity import Activity
 from esvo_py.tracking.doubt import Doubt, looks_misled
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
-from esvo_py.tracking.quality import Pace, QualityMonitor
+from esvo_py.tracking.quality import FADED_STRUCTURE, Pace, QualityMonitor
 from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Cover, Trial, spans_the_width, try_map
 from esvo_py.tracking.states import TRANSITIONS, Trigger
 from esvo_py.tracking.stillness import Rest, Stillness
@@ -168,17 +168,16 @@ class Tracker:
         """There is no pose yet. What moves while the IMU is still is not the world, and cannot give the first one."""
         if not (offer := self._due_offer(piece)):
             return None
-        offer, amid_movers = self._levelled(offer), self._inertial.in_use and self._maps_at_rest >= MAPS_AT_REST
         self._wide_maps = self._wide_maps + 1 if spans_the_width(offer, self._rectified) else 0
-        gliding = self._wide_maps >= GLIDING_MAPS
-        unconfirmed = Cover.WHOLE if self._inertial.in_use and not gliding else Cover.WIDTH
-        needed = Cover.PART if self._stillness.moving else unconfirmed
-        if (not amid_movers or (gliding and self._stillness.still)) and (
-            trial := try_map(offer, self._history, self._inertial, self._rectified, None, needed)
-        ):
+        # Passers-by fire far more than noise does, and do not span the view for long.
+        like_passers_by = piece.structure > FADED_STRUCTURE and self._wide_maps < GLIDING_MAPS
+        wary = self._inertial.in_use and like_passers_by
+        offer, amid_movers = self._levelled(offer), wary and self._maps_at_rest >= MAPS_AT_REST
+        needed = Cover.PART if self._stillness.moving else Cover.WHOLE if wary else Cover.WIDTH
+        if not amid_movers and (trial := try_map(offer, self._history, self._inertial, self._rectified, None, needed)):
             self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
             return Trigger.INITIALISED
-        self._maps_at_rest += self._stillness.still
+        self._maps_at_rest += wary and self._stillness.still
         if amid_movers and self._set_off(offer, piece.t_us):
             return Trigger.BLINDED
         return None
