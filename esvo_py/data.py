@@ -17,6 +17,7 @@ Array = NDArray[Any]
 LEFT, RIGHT = 0, 1
 SLICE_US = 10_000  # one pose a slice
 FRAME_US = 50_000  # one map and one depth image a frame
+LEAST_DISPARITY_PX = 1.5  # of a typical edge; below it, the usual error of a calibration is a tenth of the depth
 
 # Polarity p is 1 for ON and 0 for OFF.
 EVENT = np.dtype([("t", "<i8"), ("x", "<u2"), ("y", "<u2"), ("p", "u1")], align=True)
@@ -133,7 +134,9 @@ class Motion:
     epoch: int = 0  # changes when tracking starts afresh, so that older landmarks no longer line up
     quality: Quality = Quality()
     at_rest: Array | None = None  # (6,) gyro bias (rect frame) and gravity (odom), if the IMU alone began the run
-    doubted: bool = False  # the state is LOST although the pose follows the map, which may lie on things that move
+    doubted: bool = (
+        False  # the state is LOST although the pose follows the map, which may be wrong: moving, or too distant
+    )
 
     @property
     def T_world_left(self) -> Array:

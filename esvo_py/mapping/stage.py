@@ -9,6 +9,7 @@ from esvo_py.calibration.alignment import Survey, misalignment_findings, turned_
 from esvo_py.calibration.poses import PoseCheck
 from esvo_py.data import (
     FRAME_US,
+    LEAST_DISPARITY_PX,
     SLICE_US,
     Array,
     DepthImage,
@@ -36,7 +37,6 @@ from esvo_py.tracking.given import standing
 RESURVEY_US = 250_000  # between two surveys of the pair, unless the tracker waits for the first verdict
 CALM_RESURVEY_US = 1_000_000  # the same while nothing speaks against the pair
 SILENT_SHARE = 0.1  # of the left camera's events; a right camera with fewer is silent, and there is nothing to compare
-LEAST_DISPARITY_PX = 1.5  # below it, the usual error of a calibration is a tenth of the depth
 
 
 class Mapper:
@@ -150,6 +150,7 @@ class Mapper:
             disparity = np.median(self._block.edges["rho"]) * self._rectified.focal_times_baseline
             if disparity < LEAST_DISPARITY_PX:
                 what = f"the median disparity is {disparity:.1f} px, so depth and scale are unsure"
+                what += ", and poses count as lost unless an IMU confirms them"
                 found.append(Finding("short_baseline", f"{what}; widen the baseline"))
         return found
 

@@ -1,4 +1,4 @@
-"""Notices when the cameras alone cannot tell the world from what moves in it.
+"""Notices when the cameras alone cannot be believed, above all when they cannot tell the world from what moves.
 
 A tracker that has been drawn onto passers-by still pairs many events, so its quality looks good. But then most of the
 edges that stereo finds elsewhere fail to move with the pose, and the few that do leave the velocity loose.

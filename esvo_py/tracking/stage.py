@@ -98,8 +98,8 @@ class Tracker:
         self._change(act[self._state](piece, reading))
 
         doubted = self._doubt.raised and self._state == State.TRACKING
-        if doubted:
-            self._doubted_slices += 1
+        if doubted and self._vision:
+            self._doubted_slices += not self._vision.distant  # the mapper names that cause
             self._uncertainty.stray()
         ahead_s = 0.0 if self._state == State.WAITING else (piece.t_us - self._filter.t_us) * 1e-6
         depth_m = 1 / self._vision.typical_rho if self._vision else 1
@@ -190,7 +190,9 @@ class Tracker:
             return None
         self._monitor.add(evidence, piece.structure)
         self._pace.add(evidence, flow := self._vision.flow(self._filter), self._monitor.good and piece.has_edges)
-        self._doubt.add(not self._reckoning and looks_misled(self._vision, self._filter, piece))
+        self._doubt.add(
+            not self._reckoning and (self._vision.distant or looks_misled(self._vision, self._filter, piece))
+        )
         if not self._reckoning and not piece.has_edges:
             self._pace.bound(self._filter, flow)
         stopping = self._reckoning and self._is_slow() and evidence.paired - evidence.by_chance < FEW_EVENTS

@@ -37,7 +37,7 @@ class Uncertainty:
         self.inherit(np.diag(np.repeat([(SETTLING_S * self._unsettled) ** 2, 0], 3)))
 
     def stray(self) -> None:
-        """Allows for one slice in which the pose may have followed a passer-by."""
+        """Allows for one slice in which the pose is doubted, as when it may have followed a passer-by."""
         self._position_drift_m += WALKING_SPEED * SLICE_US * 1e-6
 
     def report(self, motion: MotionFilter, ahead_s: float, depth_m: float) -> tuple[Array, Array, Array, Array]:

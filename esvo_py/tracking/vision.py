@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from esvo_py.data import SLICE_US, Array, EdgeMap, Quality, Slice
+from esvo_py.data import LEAST_DISPARITY_PX, SLICE_US, Array, EdgeMap, Quality, Slice
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import inverse
 from esvo_py.numerics.jit import inline, kernel
@@ -53,6 +53,11 @@ class Vision:
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
         self.t_us = edge_map.t_us
         self.typical_rho = float(edges["rho"].sum()) / max(len(edges), 1)
+
+    @property
+    def distant(self) -> bool:
+        """Whether stereo gives so little depth that a translation can pass for a turn, and the scale is unsure."""
+        return bool(self.typical_rho * self._pinhole[0] * self._pinhole[3] < LEAST_DISPARITY_PX)
 
     def __len__(self) -> int:
         return len(self._edges)

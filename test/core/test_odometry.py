@@ -224,7 +224,9 @@ def test_a_swapped_pair_is_named_and_gives_no_pose():
 
 
 def test_a_baseline_too_short_for_the_scene_is_named():
-    assert "short_baseline" in play(*recording(rig=replace(DAVIS240, baseline_m=0.01), seconds=1)).findings
+    run = play(*recording(rig=replace(DAVIS240, baseline_m=0.01), seconds=1), NO_IMU)
+    assert "short_baseline" in run.findings
+    assert run.motions[-1].state == State.LOST
 
 
 @pytest.mark.parametrize("silent", ["left", "right"])
