@@ -131,7 +131,8 @@ class BlockMapper:
         self._since_keyframe += [poses[piece.t_us] for piece in slices]
         flow = math.hypot(*poses[slices[-1].t_us][1] * (rho, rho, rho, 1, 1, 1))
         self._travel += flow * SLICE_S * len(slices)
-        if len(slots) > MANY_LANDMARKS and self.window.linked >= YOUNG_KEYFRAMES:
+        unhurried = flow * KEYFRAME_US[0] * 1e-6 < 2 * KEYFRAME_TRAVEL and self.window.linked >= YOUNG_KEYFRAMES
+        if len(slots) > MANY_LANDMARKS and unhurried:
             due = (slots + slices[-1].t_us // FRAME_US) & 1 == 0
             slots, edges = slots.compress(due), edges.compress(due)
         sums, flow_px = np.zeros((2, len(slots)), e.EVENT_SUMS), flow * self._pinhole[0]

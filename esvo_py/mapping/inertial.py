@@ -7,19 +7,19 @@ import numpy as np
 
 from esvo_py.calibration.baseline import BaselineCheck
 from esvo_py.calibration.imu import NAMED_DELAY_S, ImuCheck, delay_findings
-from esvo_py.data import Array, Finding, ImuEstimate
+from esvo_py.data import LEAST_DISPARITY_PX, Array, Finding, ImuEstimate
 from esvo_py.mapping import states as s
 from esvo_py.mapping.preintegration import POSITION, ROTATION, VELOCITY, Preintegrated, preintegrate
 from esvo_py.mapping.prior import Prior
 from esvo_py.numerics.geometry import rotation, rotation_vector, skew, transform
-from esvo_py.numerics.imu import G, ImuStream
+from esvo_py.numerics.imu import DISTANT_GYRO_BIAS_SIGMA, GYRO_BIAS_SIGMA, G, ImuStream
 from esvo_py.rig import Rig
 
 KEPT_US = 12_000_000  # of samples: the longest blind stretch that a factor bridges
 LONGEST_HOLE_US = 45_000  # between two samples; a frame that was never received leaves a longer one
 
-# What is known of the states at the start: rad/s, m/s², rad, m/s², s.
-GYRO_BIAS_SIGMA, ACCEL_BIAS_SIGMA, MOUNTING_SIGMA, GRAVITY_SIGMA, DELAY_SIGMA = 0.1, 0.1, 0.01, 2.0, 0.01
+# What is known of the states at the start: m/s², rad, m/s², s.
+ACCEL_BIAS_SIGMA, MOUNTING_SIGMA, GRAVITY_SIGMA, DELAY_SIGMA = 0.1, 0.01, 2.0, 0.01
 # How far they drift in a second, for a cheap MEMS sensor that warms up.
 GYRO_BIAS_WALK, ACCEL_BIAS_WALK, DELAY_WALK = 3e-4, 5e-3, 1e-4
 REST_SIGMA = np.repeat([0.003, 0.05, 0.03], 3)  # of gyro bias, gravity and velocity, by a second of a cheap IMU
@@ -55,6 +55,7 @@ class InertialStates:
 
     def __init__(self, rig: Rig, prior: Prior) -> None:
         self._prior, self._focal = prior, rig.rectified.K[0, 0]
+        self._distant_m = rig.rectified.focal_times_baseline / LEAST_DISPARITY_PX
         self._stream, self._rows = ImuStream(), [np.empty((0, 7))]
         self._check, self._baseline = ImuCheck(rig), BaselineCheck(rig.baseline_m)
         T_rect_imu = rig.rectified.T_left_rect.T @ (np.eye(4) if rig.T_left_imu is None else rig.T_left_imu)
@@ -137,7 +138,7 @@ class InertialStates:
             self._reconsider(self._samples())
             return None
         force = before.T_world_rect[:3, :3] @ self._R_rect_imu @ rows[:, 4:].mean(0)
-        if not self._started and not self._start(force):
+        if not self._started and not self._start(force, depth_m > self._distant_m):
             return None
         span_s, drifting = (after.t_us - before.t_us) * 1e-6, np.r_[s.GYRO_BIAS, s.ACCEL_BIAS, s.IMU_DELAY]
         self._prior.diffuse(drifting, span_s * np.repeat([GYRO_BIAS_WALK, ACCEL_BIAS_WALK, DELAY_WALK], (3, 3, 1)) ** 2)
@@ -205,13 +206,14 @@ class InertialStates:
         self._R_rect_imu = rotation(self._x[s.MOUNTING]) @ self._R_rect_imu
         self._x[s.MOUNTING] = 0
 
-    def _start(self, force: Array) -> bool:
+    def _start(self, force: Array, distant: bool) -> bool:
         """Forgets the IMU's errors. The mean force in the world is a first guess of gravity."""
         self._started = bool(G / 3 < np.linalg.norm(force) < 3 * G)
         if self._started:
             self._x[s.GYRO_BIAS] = self._x[s.ACCEL_BIAS] = self._strikes = self._agreed = 0
             self._x[s.GRAVITY] = -G * force / np.linalg.norm(force)
-            sigma = np.inf, np.inf, GYRO_BIAS_SIGMA, ACCEL_BIAS_SIGMA, self._mounting_sigma, GRAVITY_SIGMA
+            gyro_sigma = DISTANT_GYRO_BIAS_SIGMA if distant else GYRO_BIAS_SIGMA
+            sigma = np.inf, np.inf, gyro_sigma, ACCEL_BIAS_SIGMA, self._mounting_sigma, GRAVITY_SIGMA
             self._prior.restart(s.INERTIAL, np.append(np.repeat(sigma, 3), DELAY_SIGMA))
         return self._started
 

@@ -21,6 +21,7 @@ LEAST_COHERENCE = 0.3  # below it a spot is a corner or noise, and has no normal
 PATCH_HALF_PX = 5  # a smaller patch holds one edge alone, which matches any other
 LEAST_SCORE, LEAST_MARGIN = 0.55, 0.08  # ZNCC of a match, and its lead over the next peak; chance stays below both
 DISPARITY_SIGMA_PX = 0.5  # of a block match on an upright edge
+DISTANT_PX = 2.0  # of disparity; below it, the noise of a match is over a quarter of the depth
 LEAST_DISPARITY_PX = 0.05  # keeps a match on the horizon in front of the camera
 
 
@@ -137,8 +138,18 @@ def triangulate(
         frame.left, frame.right, pixels, -2 - round(shift_u), widest - round(shift_u), round(shift_v), PATCH_HALF_PX
     ).T
     clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
-    rho = np.maximum(disparity[clear] + shift_u, LEAST_DISPARITY_PX) / rectified.focal_times_baseline
+    rho = np.maximum(_pooled(disparity[clear] + shift_u), LEAST_DISPARITY_PX) / rectified.focal_times_baseline
     return place(frame, found[clear], rho, T_world_rect, twist, rectified)
+
+
+def _pooled(disparities: Array) -> Array:
+    """Gives the matches of a distant scene their median, if they differ from it by no more than noise.
+
+    Noise in the depths would make the flow of a translation look uneven, and so let it pass for a rotation.
+    """
+    if not len(disparities) or (median := np.median(disparities)) > DISTANT_PX:
+        return disparities
+    return np.where(np.abs(disparities - median) < 2 * DISPARITY_SIGMA_PX, median, disparities)
 
 
 def place(frame: Frame, found: Array, rho: Array, T_world_rect: Array, twist: Array, rectified: Rectified) -> Array:

@@ -6,6 +6,8 @@ from esvo_py.data import Array
 from esvo_py.numerics.jit import kernel
 
 G = 9.81  # m/s²
+# Of a gyro's bias at the start, in rad/s. Over a distant scene the cameras would take the larger one for a translation.
+GYRO_BIAS_SIGMA, DISTANT_GYRO_BIAS_SIGMA = 0.1, 0.005
 LEAST_VARIANCE = np.repeat([1e-3, 1e-2], 3) ** 2  # of one sample, (rad/s)² and (m/s²)²; no robot's IMU is quieter
 NOISE_SAMPLES = 200  # the variance is a running mean over about this many
 SPIKE_STEP = np.repeat([1.0, 10.0], 3)  # rad/s and m/s²; beyond this and its noise, one sample's jump is no motion

@@ -26,8 +26,8 @@ def kernel(function: Function) -> Function:
     # It names the cache file after the function, so a change to any of them selects a new file.
     function.__qualname__ += f"_{source_digest(Path(function.__code__.co_filename))}"
     # A kernel that calls another gets its own copy. A shared one would round as whichever copy was loaded first.
-    options = {"cache": True, "nogil": True, "forceinline": True, "fastmath": FAST_MATH, "error_model": "numpy"}
-    return cast(Function, numba.njit(**options)(function))
+    compiler = numba.njit(cache=True, nogil=True, forceinline=True, fastmath=FAST_MATH, error_model="numpy")
+    return cast(Function, compiler(function))
 
 
 @cache

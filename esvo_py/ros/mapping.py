@@ -155,7 +155,7 @@ class MappingNode(Follower):
         self._posed = self.parameters.poses == "static" or any(motion.state != State.WAITING for motion in motions)
         with self.timed():
             edge_map = self._mapper.step(frame.content, motions)
-        if edge_map and not edge_map.epoch:  # the base, not the camera, starts at the origin
+        if edge_map and not (edge_map.epoch or self._posed):  # the base, not the camera, starts at the origin
             edge_map = replace(edge_map, T_odom_rect=setup.T_base_left @ setup.rig.rectified.T_left_rect)
         self._send_edges(Parcel(frame.run, frame.t_us, (edge_map, self._anchor)))
         if self._mapper.keyframe:

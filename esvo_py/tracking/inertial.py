@@ -99,6 +99,7 @@ class Inertial:
         values, sigma = self._turn @ reading.values, np.sqrt(self._turn**2 @ reading.sigma**2)
         if not motion.knows_gravity:
             motion.forget(f.IMU_ERRORS)
+            motion.replace(f.GYRO_BIAS, 0.0, np.eye(3) * motion.gyro_bias_sigma**2)
             motion.x[f.GRAVITY], motion.knows_gravity = -motion.R @ values[3:], True
         if later_us < 0:  # looking back along the angular acceleration would amplify the gyro's noise without bound
             sigma[:3], later_us = np.hypot(sigma[:3], later_us * 1e-6 * motion.x[f.ANGULAR_ACCELERATION]), 0

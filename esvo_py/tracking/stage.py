@@ -169,15 +169,17 @@ class Tracker:
         if not (offer := self._due_offer(piece)):
             return None
         self._wide_maps = self._wide_maps + 1 if spans_the_width(offer, self._rectified) else 0
-        # Passers-by fire far more than noise does, and do not span the view for long.
-        like_passers_by = piece.structure > FADED_STRUCTURE and self._wide_maps < GLIDING_MAPS
-        wary = self._inertial.in_use and like_passers_by
+        self._attempts += 1
+        # Passers-by fire far more than noise does, and do not span the view for long. Faint edges need time to fill in.
+        faint = piece.structure < FADED_STRUCTURE
+        is_world = self._wide_maps >= GLIDING_MAPS or (faint and self._attempts > MAPS_AT_REST)
+        wary = self._inertial.in_use and not is_world
         offer, amid_movers = self._levelled(offer), wary and self._maps_at_rest >= MAPS_AT_REST
         needed = Cover.PART if self._stillness.moving else Cover.WHOLE if wary else Cover.WIDTH
         if not amid_movers and (trial := try_map(offer, self._history, self._inertial, self._rectified, None, needed)):
             self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
             return Trigger.INITIALISED
-        self._maps_at_rest += wary and self._stillness.still
+        self._maps_at_rest += self._stillness.still and not faint
         if amid_movers and self._set_off(offer, piece.t_us):
             return Trigger.BLINDED
         return None

@@ -10,6 +10,7 @@ import numpy as np
 from esvo_py.data import Array, EdgeMap, Slice
 from esvo_py.numerics.edges import tiles_of
 from esvo_py.numerics.geometry import transform
+from esvo_py.numerics.imu import DISTANT_GYRO_BIAS_SIGMA
 from esvo_py.rig import Rectified
 from esvo_py.tracking import filter as f
 from esvo_py.tracking.filter import MotionFilter
@@ -72,6 +73,8 @@ def try_map(
     for trail_px in START_TRAILS_PX[:1] if guide else START_TRAILS_PX:
         sigma = np.array([START_PX, trail_px / offer.decay_s]) / rectified.K[0, 0]
         motion = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(sigma, (0.5 / vision.typical_rho, 1)).ravel())
+        if vision.distant:
+            motion.gyro_bias_sigma = DISTANT_GYRO_BIAS_SIGMA
         if guide:
             motion.continue_from(guide)
             vision.trust_in_new = 0

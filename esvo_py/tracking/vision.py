@@ -54,10 +54,10 @@ class Vision:
         self.t_us = edge_map.t_us
         self.typical_rho = float(edges["rho"].sum()) / max(len(edges), 1)
 
-    @property
+    @cached_property
     def distant(self) -> bool:
         """Whether stereo gives so little depth that a translation can pass for a turn, and the scale is unsure."""
-        return bool(self.typical_rho * self._pinhole[0] * self._pinhole[3] < LEAST_DISPARITY_PX)
+        return bool(np.median(self._edges["rho"]) * self._pinhole[0] * self._pinhole[3] < LEAST_DISPARITY_PX)
 
     def __len__(self) -> int:
         return len(self._edges)

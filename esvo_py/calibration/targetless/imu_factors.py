@@ -15,7 +15,7 @@ from esvo_py.data import Array
 from esvo_py.mapping import inertial
 from esvo_py.mapping.preintegration import preintegrate
 from esvo_py.numerics.geometry import rotation_vector, transform
-from esvo_py.numerics.imu import G, ImuStream
+from esvo_py.numerics.imu import GYRO_BIAS_SIGMA, G, ImuStream
 from esvo_py.rig import Rig
 
 LONGEST_LINK_US = 500_000  # a longer step between keyframes may hold a loss of tracking
@@ -150,7 +150,7 @@ class ImuFactors:
             self._dt.mean() * LINKS_PER_BIAS
         )
         sigma = np.tile(sigma, len(self._biases))
-        sigma[:6] = np.repeat([inertial.GYRO_BIAS_SIGMA, inertial.ACCEL_BIAS_SIGMA], 3)
+        sigma[:6] = np.repeat([GYRO_BIAS_SIGMA, inertial.ACCEL_BIAS_SIGMA], 3)
         biases = self._biases.ravel()
         steps = np.column_stack([np.ones(len(biases)), np.where(biases < biases[0] + 6, 0, -1)]) / sigma[:, None]
         walk = sparse_rows(steps, np.column_stack([biases, biases - 6]), len(states))
