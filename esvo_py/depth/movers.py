@@ -17,7 +17,7 @@ NEW_SHARE, FEWEST_NEW = 0.45, 20  # of a window's events: a still scene's noise 
 NEARER_SHARE = 0.1  # of the depth: one thing is in front of another if nearer by this, and by AGREEMENT_PX
 MAP_REACH_CELLS = 4  # the map explains a match if it has something as near within this
 MOVING_SIGMA = 0.05  # of the depth: a less certain match may only seem to move because it is wrong
-UNMAPPED_SIGMA = 0.01  # of the depth: a less certain match of a still thing waits for the map, which does better
+UNMAPPED_SIGMA = 0.012  # of the depth: a less certain match of a still thing waits for the map, which does better
 VACATED_S = 1.0  # of travel: by then the mapper has dropped the landmarks that it had put on a moving thing
 
 
