@@ -32,7 +32,7 @@ NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
 MANY_LANDMARKS = 2000  # in view; beyond this, half of the events still place them well
 STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
-TRUSTED_SIGMA = 0.011  # of the depth: a landmark that is known worse stays out of depth images and the cloud
+TRUSTED_SIGMA = 0.015  # of the depth: a landmark that is known worse stays out of depth images and the cloud
 
 
 class BlockMapper:

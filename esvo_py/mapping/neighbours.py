@@ -5,7 +5,7 @@ import numpy as np
 from esvo_py.data import Array
 from esvo_py.numerics.jit import kernel
 
-AGREEMENT = 0.03  # of the depth: nearly three standard deviations of a trusted landmark
+AGREEMENT = 0.03  # of the depth: two standard deviations of a trusted landmark
 NEIGHBOURHOOD_PX = 12.0  # at least; it holds a few landmarks of the same edge
 SAME_PLACE_PX = 1.8  # parallel edges that are closer than this share their events
 CELLS = 80  # a side of the search grid; with cells of a fiftieth of the width, it covers the view and its margin

@@ -63,9 +63,10 @@ class Pace:
 
     def add(self, evidence: Evidence, flow: float, measured: bool) -> None:
         """Takes one slice's evidence and the filter's flow, which only counts if the slice has `measured` it."""
-        self._events += 0.3 * (max(evidence.paired - evidence.by_chance, 0) - self._events)
+        events = max(evidence.paired - evidence.by_chance, 0)
+        self._events += 0.3 * (events - self._events)
         self._steady_events += 0.05 * (self._events - self._steady_events)
-        if measured and not self.collapsed:
+        if measured and not self.collapsed and events > COLLAPSED * self._steady_events:
             self._good_events = self._events
             self._flows.append(flow)
 

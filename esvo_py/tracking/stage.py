@@ -203,7 +203,7 @@ class Tracker:
             self._filter.rest(piece.t_us)
             self._monitor, self._stopping_slices = QualityMonitor(), 0
             return Trigger.STOPPED
-        blinded = self._pace.collapsed and not (piece.has_edges or self._reckoning)  # stray events still find edges
+        blinded = self._pace.collapsed and not piece.has_edges  # stray events still find edges
         fading = self._pace.slowing or (self._reckoning and not self._pace.collapsed)
         if (self._monitor.good and not blinded) or (self._monitor.weak and fading):
             self._last_good = copy(self._filter)
