@@ -24,6 +24,7 @@ BRAKED = 0.6  # of the greatest flow in the last PACE_SLICES that were tracked w
 PACE_SLICES = 60  # about as long as braking takes
 LATEST_SLICES = 15  # whose median is the latest flow; the last few rest on a handful of events
 COLLAPSED = 0.25  # of the steady rate of events on the map: no braking loses them so fast
+MANY_EVENTS = 100  # on the map in a slice; fewer can vanish by chance
 SLACK = 1.5  # the speed may exceed what the events suggest by this factor
 
 
@@ -56,14 +57,18 @@ class Pace:
     """Edges fire in proportion to their flow, so the rate of events says how the camera's speed changes."""
 
     def __init__(self) -> None:
-        self._events = self._steady_events = self._good_events = (
-            0.0  # a slice, beyond chance: now, lately, when last good
-        )
+        # Events a slice, beyond chance: now, lately, and when the quality was last good.
+        self._events = self._steady_events = self._good_events = 0.0
+        self._cut_off = False  # whether a steady stream ended from one slice to the next, as only a blackout does
         self._flows: deque[float] = deque([0.0], PACE_SLICES)
 
     def add(self, evidence: Evidence, flow: float, measured: bool) -> None:
         """Takes one slice's evidence and the filter's flow, which only counts if the slice has `measured` it."""
         events = max(evidence.paired - evidence.by_chance, 0)
+        if events > COLLAPSED * self._steady_events:
+            self._cut_off = False
+        elif self._events > max(BRAKED * self._steady_events, MANY_EVENTS):
+            self._cut_off = True
         self._events += 0.3 * (events - self._events)
         self._steady_events += 0.05 * (self._events - self._steady_events)
         if measured and not self.collapsed and events > COLLAPSED * self._steady_events:
@@ -74,7 +79,7 @@ class Pace:
     def slowing(self) -> bool:
         """Whether a silence now would mean that the camera has stopped."""
         latest = median(islice(reversed(self._flows), LATEST_SLICES))
-        return latest < max(REST_FLOW, BRAKED * max(self._flows))
+        return not self._cut_off and latest < max(REST_FLOW, BRAKED * max(self._flows))
 
     @property
     def collapsed(self) -> bool:
