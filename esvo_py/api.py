@@ -22,7 +22,7 @@ from esvo_py.io.results import TUM_ROW, check_result
 from esvo_py.io.results_folder import OutputFolder
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import map_for
-from esvo_py.offline import CHUNK_US, process
+from esvo_py.offline import process
 from esvo_py.pipeline import Pipeline
 from esvo_py.result import Result
 from esvo_py.rig import Rig
@@ -62,7 +62,7 @@ def run(
     recording.calibrate(rig)
     given = _poses(recording, poses)
     saved_map = map_for(rig, Path(map).expanduser() if map else None)
-    pipeline, chunks = Pipeline(rig, chosen, given, saved_map), recording.chunks(step_us=CHUNK_US)
+    pipeline, chunks = Pipeline(rig, chosen, given, saved_map), recording.chunks(joined=False)
     if imu is not None and chosen.use_imu and rig.T_left_imu is None:
         warnings.warn("the IMU is not used, because the calibration does not give its mounting", stacklevel=2)
 

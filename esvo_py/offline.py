@@ -14,7 +14,6 @@ from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import write_slam_results
 from esvo_py.pipeline import Pipeline, Step
 
-CHUNK_US = 30_000  # longer ones cost memory, shorter ones Python
 BATCH_BYTES = 2 << 20  # of surfaces made in one go; changing between the stages more often cools the processor's caches
 FLOOD_EVENTS = 50_000  # a slice; with fewer, the kernels are so short that two threads mostly pass the GIL to and fro
 

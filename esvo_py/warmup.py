@@ -7,15 +7,17 @@ from threading import Timer
 import numpy as np
 
 from esvo_py.data import EDGE, EVENT, IMU, SLICE_US, Array, Chunk
-from esvo_py.mapping.bundle_adjustment import OBSERVATION, departing_rows
+from esvo_py.mapping import bundle_adjustment as ba
 from esvo_py.mapping.landmarks import LANDMARK
 from esvo_py.mapping.recovery import relocate
+from esvo_py.mapping.states import KEYFRAMES
 from esvo_py.numerics.edges import MISALIGNMENT_TERMS, PROJECTION
 from esvo_py.numerics.geometry import transform
 from esvo_py.numerics.imu import G
 from esvo_py.pipeline import Pipeline
 from esvo_py.rig import Camera, Rig
 from esvo_py.settings import Settings
+from esvo_py.tracking import kalman
 from esvo_py.tracking.vision import tabulate_flows
 
 NOTICE = "compiling the kernels: about half a minute, the first time only"
@@ -42,8 +44,9 @@ def compile_kernels(settings: Settings, still: bool, say: Callable[[str], object
                 pipeline.mapper.depth()
 
     # These are needed only later: when the window is full, when edges fall silent, and after a loss.
-    no_slots, views = np.empty(0, np.int64), (np.eye(4)[None], np.zeros(MISALIGNMENT_TERMS), rig.rectified.pinhole)
-    departing_rows(np.empty(0, LANDMARK), no_slots, np.empty((0, 1, 2), OBSERVATION), views, 0)
+    views = ba.views_of(np.zeros((KEYFRAMES, 4, 4)), np.zeros(MISALIGNMENT_TERMS), rig.rectified.pinhole)
+    ba.departing_rows(np.empty(0, LANDMARK), np.empty(0, np.int64), ba.no_observations(0), views, 0)
+    kalman.condition(np.eye(kalman.SIZE), np.zeros((0, kalman.SIZE + 1)))
     tabulate_flows(np.empty(0, PROJECTION), np.empty(0), 1.0, np.eye(3), rig.rectified.pinhole)
     edges = rng.uniform(0.1, 0.5, 60 * EDGE.itemsize // 4).astype(np.float32).view(EDGE)
     relocate(edges, edges, rig.rectified.pinhole)

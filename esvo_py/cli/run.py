@@ -16,7 +16,7 @@ from esvo_py.io.recording import open_recording
 from esvo_py.io.results import RERUN
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import map_for
-from esvo_py.offline import CHUNK_US, process
+from esvo_py.offline import process
 from esvo_py.pipeline import Pipeline
 from esvo_py.ros.graph import stop_requests
 from esvo_py.warmup import compile_kernels
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     with open_recording(args.recording, given.path("right")) as recording:
         rig = rig_for(recording, calibration, mono=given.needs_one_camera)
         pipeline = Pipeline(rig, settings, poses_for(recording, given.poses), map_for(rig, given.path("map")))
-        chunks = recording.chunks(given.start, given.duration or None, CHUNK_US, settings.wants_grey)
+        chunks = recording.chunks(given.start, given.duration or None, grey=settings.wants_grey, joined=False)
         seconds = min((recording.last_us - recording.first_us) / 1e6 - given.start, given.duration or float("inf"))
         with output_folder(args, given) as output:
             compile_kernels(settings, given.poses == "static", partial(print, file=sys.stderr), given.save_depth)

@@ -135,9 +135,17 @@ class Recording:
         self._rig, self._surveyed = rig, {}
 
     def chunks(
-        self, start_s: float = 0.0, duration_s: float | None = None, step_us: int = FRAME_US, grey: bool = False
+        self,
+        start_s: float = 0.0,
+        duration_s: float | None = None,
+        step_us: int = FRAME_US,
+        grey: bool = False,
+        joined: bool = True,
     ) -> Iterator[Chunk]:
-        """From `start_s` after the first event. Chunks end on multiples of `step_us`, and the last after its events."""
+        """From `start_s` after the first event. Chunks end on multiples of `step_us`, and the last after its events.
+
+        Without `joined`, a step may come as several chunks, which is quicker in a flood of events.
+        """
         if not 0 <= start_s < 1e9 or not (duration_s is None or 0 < duration_s < math.inf):
             raise RecordingError(f"the start is {start_s} s and the duration {duration_s} s; expected positive times")
         if not self.has_events:
@@ -148,7 +156,7 @@ class Recording:
             self._surveyed = {from_us: self._survey(self._rig, from_us)}  # kept, so that a player can loop at once
         reader = self._reader_at(from_us, deepcopy(self._surveyed.get(from_us)))
         self._synchroniser = reader.synchroniser
-        chunks, frames = reader.chunks(end_us, step_us), self._source.grey if grey else []
+        chunks, frames = reader.chunks(end_us, step_us, joined), self._source.grey if grey else []
         return with_grey(chunks, [read(from_us - self.first_us) for read in frames], from_us) if frames else chunks
 
     def _spans(self) -> list[tuple[int, int]]:
@@ -199,9 +207,9 @@ class Recording:
         """Reads the start ahead, so that the corrections which a robot would find there hold from the first event."""
         watch, late_us = StereoWatch(rig), self._firsts[RIGHT] - self._gross_us - self._firsts[LEFT]
         both_us = max(from_us, *(first for first, _ in self._spans()))
-        for chunk in self._reader_at(from_us, watch).chunks(both_us + SURVEY_US[1], TICK_US):
+        for chunk in self._reader_at(from_us, watch).chunks(both_us + SURVEY_US[1], FRAME_US, joined=False):
             enough = watch.agreed and chunk.until_us >= max(both_us, watch.tried_us) + SURVEY_US[0]
-            if (watch.settled or enough) and not watch.on_trial:
+            if chunk.until_us % TICK_US == 0 and (watch.settled or enough) and not watch.on_trial:
                 break
         if abs(late_us) > GAP_US and not (watch.agreed or watch.line.offset_us):
             message = f"the cameras start {abs(late_us) / 1e6:.1f} s apart, and their events do not show whether"

@@ -3,8 +3,10 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from itertools import count, islice
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from esvo_py.rig import Rectified
 RESERVE_MB = 64  # of the disk, which depth.h5 leaves for the other files
 HDF5_INDEX_BYTES = 1 << 16  # more than HDF5's own records grow by with one image
 MAX_MOMENTS, MAX_MOMENT_SIDE_PX = 8, 480
+FLUSH_US = 100_000  # the most that a killed run loses
 BLOCK_ROWS = 10_000  # of a trajectory that are corrected at a time, so that memory stays flat
 LOST_MARKS = {True: "# lost: the poses from here on are predictions\n", False: "# measured again\n"}
 POSE_ROW = "{} {:.6f} {:.6f} {:.6f} {:.8f} {:.8f} {:.8f} {:.8f}\n"
@@ -25,16 +28,22 @@ Correction = Callable[[Array], Array]  # from times in seconds (n,) to T_correct
 
 
 class _Rows:
-    """A text file to which whole rows are appended, unbuffered."""
+    """A text file to which only whole rows are appended."""
 
     def __init__(self, path: Path, header: str = "") -> None:
         self._path = path
+        self._rows: list[str] = []
         with writing(path):
             self._file = path.open("ab", buffering=0)
         if not self._file.tell():
             self.add(header)
+            self.flush()
 
     def add(self, text: str) -> None:
+        self._rows.append(text)
+
+    def flush(self) -> None:
+        text, self._rows = "".join(self._rows), []
         with writing(self._path):
             written = self._file.write(text.encode())
             if written < len(text):
@@ -42,7 +51,8 @@ class _Rows:
                 raise OSError("the disk is full, or the file has reached its largest size")
 
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            self.flush()
 
 
 class PoseWriter:
@@ -65,11 +75,14 @@ class PoseWriter:
             mark = LOST_MARKS[lost] if lost != self._lost else ""
             self._trajectory.add(mark + _pose_row(t, motion.T_world_left))
             self._lost = lost
+        if motion.t_us % FLUSH_US == 0:
+            self._quality.flush()
+            self._trajectory.flush()
 
     def close(self) -> None:
         """Ends both files."""
-        self._trajectory.close()
-        self._quality.close()
+        with closing(self._trajectory):
+            self._quality.close()
 
 
 def _pose_row(t: str, T: Array) -> str:
@@ -195,5 +208,9 @@ class Moments:
         """Writes moments.npz, if there was a frame."""
         if self._kept:
             t_us, lefts, rights, depths = zip(*self._kept)
-            with replacing(self._path) as file:
-                np.savez_compressed(file, t=np.divide(t_us, 1e6), surface=lefts, right_surface=rights, depth=depths)
+            arrays = {"t": np.divide(t_us, 1e6), "surface": lefts, "right_surface": rights, "depth": depths}
+            # As `np.savez_compressed`, whose level of compression takes four times as long.
+            with replacing(self._path) as file, ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w") as member:
+                        np.save(member, array)

@@ -43,6 +43,7 @@ class BlockMapper:
         self._budget, self._poses_fixed = settings.edge_points, poses_fixed
         capacity = 3 * settings.edge_points
         self._landmarks = np.zeros(capacity, landmarks.LANDMARK)
+        self._used = self._landmarks[:0]  # the lowest free slots are filled first, so all later ones are free
         self._sums = np.zeros((2, capacity), e.EVENT_SUMS)
         self._hidden = np.zeros(capacity, bool)  # whether each was under the mask since the last keyframe
         self._since_keyframe: list[tuple[Array, Array]] = []  # the pose and twist at the end of each slice
@@ -85,12 +86,12 @@ class BlockMapper:
         self._sums, self._since_keyframe, self._travel = np.zeros_like(self._sums), [], 0.0
         fresh = self.provisional_edges(frame, twist)
         for T_guess in (T_world_rect, self._T_world_rect):
-            slots, edges = landmarks.view(self._landmarks, inverse(T_guess), self._pinhole)
+            slots, edges = landmarks.view(self._used, inverse(T_guess), self._pinhole)
             T_guess_rect = relocate(edges[self._landmarks["confirmed"][slots] > 1], fresh, self._pinhole)
             if T_guess_rect is not None:
                 self._look_from(T_guess @ T_guess_rect)
                 return self._T_world_rect @ inverse(T_world_rect)
-        self._remove(np.flatnonzero(self._landmarks["health"] > 0))
+        self._remove(np.flatnonzero(self._used["health"] > 0))
         self.window.linked = 0
         self.piece += 1
         self._look_from(T_world_rect)
@@ -100,25 +101,23 @@ class BlockMapper:
         """The edges whose depth is worth showing, as seen from a pose."""
         slots, edges = self._slots, self.edges
         if np.abs(T_world_rect - self._T_world_rect).max() > 1e-9:
-            slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
+            slots, edges = landmarks.view(self._used, inverse(T_world_rect), self._pinhole)
         return edges.compress(self._landmarks["trusted"][slots] > 0)
 
     def observed(self, T_world_rect: Array) -> tuple[Array, Array, Array, Array]:
         """What the newest keyframe saw from this pose: slots, whether for the first time, edges, and observations."""
-        slots, edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
+        slots, edges = landmarks.view(self._used, inverse(T_world_rect), self._pinhole)
         observations = self.window.newest_observations(slots)
         seen = observations["weight"].any(1)
         return slots[seen], self.window.observation_counts[slots[seen]] == 1, edges[seen], observations[seen]
 
     def local_points(self) -> Array:
         """The trusted landmarks that are still being refined, in the world."""
-        return landmarks.positions(
-            self._landmarks, np.flatnonzero((self._landmarks["health"] > 0) & (self._landmarks["trusted"] > 0))
-        )
+        return landmarks.positions(self._used, np.flatnonzero((self._used["health"] > 0) & (self._used["trusted"] > 0)))
 
     def _look_from(self, T_world_rect: Array) -> None:
         self._T_world_rect = T_world_rect
-        self._slots, self.edges = landmarks.view(self._landmarks, inverse(T_world_rect), self._pinhole)
+        self._slots, self.edges = landmarks.view(self._used, inverse(T_world_rect), self._pinhole)
 
     def _project(self, edges: Array, T_world_rect: Array, twist: Array) -> list[Array]:
         T_rect_map, misalignment = inverse(T_world_rect) @ self._T_world_rect, self.window.misalignment
@@ -146,8 +145,7 @@ class BlockMapper:
             for side, seen in enumerate(self._project(edges, moved(T_world_rect, at_s * twist), twist)):
                 events = _joined([piece.right if side else piece.left for piece in group], ends_s)
                 e.observe(seen, events, (at_s, span_s), (GATE_PX, FLOW_SIGMA * flow_px), 0, self._pinhole, sums[side])
-        self.moving.update(edges, sums, GATE_PX)
-        hidden = self.moving.covers(edges)
+        hidden = self.moving.update(edges, sums, GATE_PX)
         self._hidden[slots[hidden]] = True
         landmarks.add_sums(self._sums, slots, sums, hidden)
 
@@ -165,7 +163,7 @@ class BlockMapper:
         self._since_keyframe, self._travel = [], 0.0
         self._look_from(T_world_rect)
         slots, sums = self._slots, self._sums.take(self._slots, axis=1)
-        self._sums.view(np.float32).fill(0)
+        self._sums.view(np.float32)[:, : len(self._used) * landmarks.SUM_FIELDS] = 0
         if not sums["count"].any():
             return np.eye(4)
 
@@ -182,9 +180,10 @@ class BlockMapper:
 
         hidden, self._hidden = self._hidden[slots], np.zeros_like(self._hidden)
         update_health(self._landmarks, slots, np.stack(seen), sums["count"], residuals_px.T, span_s, hidden)
-        unseen = np.flatnonzero((self.window.observation_counts == 0) & (self._landmarks["health"] > 0))
-        self._remove(np.union1d(slots[self._landmarks["health"][slots] < 1], unseen))
-        slots, edges = landmarks.view(self._landmarks, inverse(T_refined), self._pinhole)
+        unseen = (self.window.observation_counts[: len(self._used)] == 0) & (self._used["health"] > 0)
+        unseen[slots[self._landmarks["health"][slots] < 1]] = True
+        self._remove(np.flatnonzero(unseen))
+        slots, edges = landmarks.view(self._used, inverse(T_refined), self._pinhole)
         self._trust(slots, edges)
         edges = edges.compress((self._landmarks["confirmed"][slots] > 1) & (self._landmarks["health"][slots] > 0))
         retired = apply(inverse(T_refined), np.concatenate(self._retired)).astype(np.float32)
@@ -218,15 +217,21 @@ class BlockMapper:
             frame, found, self._T_world_rect, twist, misalignment, self._rectified, most_rho
         )
 
-        health = self._landmarks["health"]
+        self._insert(new, in_view)
+        self._look_from(self._T_world_rect)
+        weight = pose_weights(self.edges, self._landmarks["confirmed"][self._slots], self._rectified)
+        self._landmarks["weight"][self._slots] = self.edges["weight"] = weight
+
+    def _insert(self, new: Array, in_view: Array) -> None:
+        """If the slots run out, the least observed landmarks outside the view make room."""
+        health = self._landmarks["health"][: len(self._used) + len(new)]
         if (lacking := len(new) - np.count_nonzero(health < 1)) > 0:
             worth = np.where(health > 0, self.window.observation_counts, 255)
             worth[in_view] = 255
             self._remove(np.argsort(worth, kind="stable")[:lacking])
-        self._landmarks[np.flatnonzero(health < 1)[: len(new)]] = new
-        self._look_from(self._T_world_rect)
-        weight = pose_weights(self.edges, self._landmarks["confirmed"][self._slots], self._rectified)
-        self._landmarks["weight"][self._slots] = self.edges["weight"] = weight
+        slots = np.flatnonzero(health < 1)[: len(new)]
+        self._landmarks.put(slots, new)
+        self._used = self._landmarks[: max(len(self._used), slots.max(initial=-1) + 1)]
 
     def _remove(self, slots: Array) -> None:
         """Trusted landmarks join the global cloud, unless they failed young; old ones mostly fail by occlusion."""
@@ -235,7 +240,7 @@ class BlockMapper:
         self._cloud.add(retired)
         self._retired.append(retired)
         self._landmarks["health"][slots] = 0
-        self._sums[:, slots] = np.zeros((), e.EVENT_SUMS)
+        self._sums.view(np.float32).reshape(2, -1, landmarks.SUM_FIELDS)[:, slots] = 0
         self.window.forget(slots)
 
 

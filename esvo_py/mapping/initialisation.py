@@ -9,6 +9,7 @@ from esvo_py.mapping import matching
 from esvo_py.mapping.landmarks import USUAL_LAG_PX, new_landmarks
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.jit import inline, kernel
+from esvo_py.numerics.lanes import LANE_NUMBERS, Lanes, converted, load, total, where
 from esvo_py.rig import Rectified
 
 FRESH, RECENT = 70, 40  # of 127. A pixel that is only recent lies behind its edge, so it takes a known flow to place
@@ -37,18 +38,25 @@ def claim(taken: Array, u: float, v: float, radius: float, polarities: int) -> N
 @inline
 def edge_normal(surface: Array, u: int, v: int) -> tuple[float, float, float]:
     """A unit normal by the structure tensor, and its coherence: 1 for a straight edge and 0 for a blob."""
-    xx = xy = yy = 0.0
+    across, sum_xx, sum_xy, sum_yy = converted(load(LANE_NUMBERS, 0), np.float32) - TENSOR_HALF_PX, 0.0, 0.0, 0.0
     for j in range(-TENSOR_HALF_PX, TENSOR_HALF_PX + 1):
-        for i in range(-TENSOR_HALF_PX, TENSOR_HALF_PX + 1):
-            y, x = v + j, u + i
-            falling = float(surface[y + 1, x + 1]) - float(surface[y - 1, x - 1])
-            rising = float(surface[y - 1, x + 1]) - float(surface[y + 1, x - 1])
-            gx = 2 * (float(surface[y, x + 1]) - float(surface[y, x - 1])) + falling + rising
-            gy = 2 * (float(surface[y + 1, x]) - float(surface[y - 1, x])) + falling - rising
-            weight = 20 - i * i - j * j
-            xx, xy, yy = xx + weight * gx * gx, xy + weight * gx * gy, yy + weight * gy * gy
-    angle = 0.5 * math.atan2(2 * xy, xx - yy)
-    return math.cos(angle), math.sin(angle), math.hypot(xx - yy, 2 * xy) / (xx + yy + 1e-9)
+        y, x = v + j, u - TENSOR_HALF_PX  # a row at a time, by Sobel's kernels
+        falling = _row_from(surface, x + 1, y + 1) - _row_from(surface, x - 1, y - 1)
+        rising = _row_from(surface, x + 1, y - 1) - _row_from(surface, x - 1, y + 1)
+        gx = 2 * (_row_from(surface, x + 1, y) - _row_from(surface, x - 1, y)) + falling + rising
+        gy = 2 * (_row_from(surface, x, y + 1) - _row_from(surface, x, y - 1)) + falling - rising
+        weight = where(across > TENSOR_HALF_PX, 0, 20 - j * j - across * across)
+        sum_xx, sum_xy, sum_yy = sum_xx + weight * gx * gx, sum_xy + weight * gx * gy, sum_yy + weight * gy * gy
+    xx, xy, yy = float(total(sum_xx)), float(total(sum_xy)), float(total(sum_yy))
+    spread = math.sqrt((xx - yy) ** 2 + 4 * xy * xy) + 1e-9
+    cosine = (xx - yy) / spread  # of twice the normal's angle
+    nx, ny = math.sqrt(max(1 + cosine, 0.0) / 2), math.sqrt(max(1 - cosine, 0.0) / 2)
+    return nx, math.copysign(ny, xy), spread / (xx + yy + 1e-6)
+
+
+@kernel
+def _row_from(surface: Array, x: int, y: int) -> Lanes:
+    return converted(load(surface, y * surface.shape[1] + x), np.float32)
 
 
 @inline
@@ -58,7 +66,9 @@ def half_width(surface: Array, u: int, v: int, nx: float, ny: float) -> float:
     for k in range(PROFILE_PX + 1):
         level = 0.0
         for s in range(-2, 3):
-            level += max(sign * surface[round(v + k * ny + s * nx), round(u + k * nx - s * ny)], 0.0)
+            level += max(
+                sign * surface[np.uint32(v + k * ny + s * nx + 0.5), np.uint32(u + k * nx - s * ny + 0.5)], 0.0
+            )
         if level < peak / 2:
             return k - (peak / 2 - level) / (before - level)
         peak, before = max(peak, level), level
@@ -76,7 +86,7 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
     for i in range(len(seen)):
         if seen[i].rho >= 0:
             flow = seen[i].nx * seen[i].flow_u + seen[i].ny * seen[i].flow_v
-            sideways = abs(flow) < 0.2 * math.hypot(seen[i].flow_u, seen[i].flow_v)
+            sideways = abs(flow) < 0.2 * math.sqrt(seen[i].flow_u ** 2 + seen[i].flow_v ** 2)
             claim(taken, seen[i].u, seen[i].v, spacing_px, 3 if sideways else 1 if flow < 0 else 2)
 
     # Each cell offers its freshest free pixel, on a linked list for that freshness.
@@ -134,10 +144,9 @@ def triangulate(
     pixels, widest = found[:, :2].astype(np.int32), matching.widest_disparity(rectified.size[0])
     widest = int(min(widest, most_rho * rectified.focal_times_baseline + 8))
     shift_u, shift_v = e.centre_shift(misalignment)
-    disparity, score, margin = matching.match(
-        frame.left, frame.right, pixels, -2 - round(shift_u), widest - round(shift_u), round(shift_v), PATCH_HALF_PX
-    ).T
-    clear = (score > LEAST_SCORE) & (margin > LEAST_MARGIN)
+    search = -2 - round(shift_u), widest - round(shift_u), round(shift_v)
+    disparity, _, margin = matching.match(frame.left, frame.right, pixels, *search, PATCH_HALF_PX, LEAST_SCORE).T
+    clear = margin > LEAST_MARGIN
     rho = np.maximum(_pooled(disparity[clear] + shift_u), LEAST_DISPARITY_PX) / rectified.focal_times_baseline
     return place(frame, found[clear], rho, T_world_rect, twist, rectified)
 

@@ -26,22 +26,27 @@ class MovingMask:
     def __init__(self, pinhole: Array) -> None:
         self._pinhole = pinhole
         self.mask = np.zeros((max(round(COLUMNS * pinhole[5] / pinhole[4]), 1), COLUMNS), bool)
-        self._sums = np.zeros((2, *self.mask.shape))  # degrees of freedom, and the scatter that they carry
+        self._sums = np.zeros((*self.mask.shape, 2))  # degrees of freedom, and the scatter that they carry
 
-    def update(self, edges: Array, sums: Array, gate_px: float) -> None:
-        """Takes EDGE records and one frame's EVENT_SUMS (2, n) of them."""
+    def update(self, edges: Array, sums: Array, gate_px: float) -> Array:
+        """Takes EDGE records and one frame's EVENT_SUMS (2, n) of them. Returns which lie under the new mask."""
+        tiles = tiles_of(edges, self.mask.shape, self._pinhole)
         self._sums *= MEMORY
-        _add_scatter(tiles_of(edges, self.mask.shape, self._pinhole), sums, gate_px**2 / 3, self._sums.reshape(2, -1))
-        freedom, scatter = (cv2.GaussianBlur(total, (3, 3), 0) for total in self._sums)
+        _add_scatter(tiles, sums, gate_px**2 / 3, self._sums.reshape(-1, 2))
+        blurred = cv2.GaussianBlur(self._sums, (3, 3), 0)
+        freedom, scatter = blurred[..., 0], blurred[..., 1]
         ratio, busy = scatter / (freedom + 1e-6), freedom > LEAST_EVENTS
-        static = np.sort(np.append(ratio[busy], [STATIC_SCATTER] * 8))[int(STATIC_QUANTILE * (busy.sum() + 8))]
-        # The blur has averaged about four tiles' events, and the scatter of one uniform event has a variance of 0.8.
-        significant = ratio - static > SIGMAS * np.sqrt(0.8 / (4 * freedom + 1e-6))
-        self.mask = busy & significant & (ratio > (1 + static) / 2)
+        ratios = sorted(ratio[busy].tolist() + [STATIC_SCATTER] * 8)
+        static = ratios[int(STATIC_QUANTILE * len(ratios))]
+        self.mask = busy & (ratio > (1 + static) / 2)
+        if self.mask.any():
+            # The blur has averaged about four tiles' events, and one uniform event's scatter has a variance of 0.8.
+            self.mask &= ratio - static > SIGMAS * np.sqrt(0.8 / (4 * freedom + 1e-6))
+        return self.mask.take(tiles)
 
     def covers(self, edges: Array) -> Array:
         """Which of these EDGE records lie under the mask."""
-        return self.mask.ravel()[tiles_of(edges, self.mask.shape, self._pinhole)]
+        return self.mask.take(tiles_of(edges, self.mask.shape, self._pinhole))
 
 
 @kernel
@@ -49,5 +54,5 @@ def _add_scatter(tiles: Array, sums: Array, uniform_variance: float, totals: Arr
     for side in range(2):
         for i in range(len(tiles)):
             count = max(sums[side, i].count, 1)
-            totals[0, tiles[i]] += count - 1
-            totals[1, tiles[i]] += (sums[side, i].rr - sums[side, i].r ** 2 / count) / uniform_variance
+            totals[tiles[i], 0] += count - 1
+            totals[tiles[i], 1] += (sums[side, i].rr - sums[side, i].r ** 2 / count) / uniform_variance

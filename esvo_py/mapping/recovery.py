@@ -12,9 +12,9 @@ SEARCH = 0.4  # how far the image may have shifted, in focal lengths
 BINS, GUESSES = 40, 4  # a side of the votes' histogram, whose bins are within the first gate; and the peaks tried
 MOST_FRESH, MOST_OLD = 400, 2000  # edges; every pair of them is compared
 GATES_PX = (12, 9, 7, 5, 4, 3, 3, 2, 2, 1.5, 1.5, 1.0)  # of the iterations, from coarse to fine
-LEAST_SHARE = 0.15  # of the fresh edges, that must land on old ones; wrong poses reach about half of that
+LEAST_SHARE = 0.13  # of the fresh edges, that must land on old ones; wrong poses reach about half of that
 OVER_RIVALS = 1.5  # times the share of any other pose, so that a repeating texture gives none
-SAME_POSE = 0.02  # in radians, and in depths of the scene
+SAME_POSE = 0.02  # in focal lengths: poses that put the edges nearer than this are one answer
 
 
 def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:
@@ -36,9 +36,15 @@ def relocate(old: Array, fresh: Array, pinhole: Array) -> Array | None:
 
     starts = [moved(np.eye(4), np.array([0, 0, 0, -pitch, yaw, 0.0])) for yaw, pitch in guesses]
     (share, T_old_fresh), *others = sorted((_refine(old, fresh, T, pinhole) for T in starts), key=lambda r: -r[0])
-    depth_m = 1 / np.median(fresh["rho"])
-    rivals = [other for other, T in others if np.abs((T - T_old_fresh)[:3] / (1, 1, 1, depth_m)).max() > SAME_POSE]
+    rivals = [other for other, T in others if _apart(fresh, inverse(T_old_fresh) @ T) > SAME_POSE]
     return T_old_fresh if share > max(LEAST_SHARE, OVER_RIVALS * max(rivals, default=0)) else None
+
+
+def _apart(edges: Array, T: Array) -> float:
+    """How far a small change of pose moves the median edge in the image. A turn and a shift can cancel."""
+    rays = np.column_stack([e.rays(edges), np.ones(len(edges))])
+    points = rays @ T[:3, :3].T + np.outer(edges["rho"], T[:3, 3])
+    return float(np.median(np.linalg.norm(points / points[:, 2:] - rays, axis=1)))
 
 
 def _refine(old: Array, fresh: Array, T_old_fresh: Array, pinhole: Array) -> tuple[float, Array]:

@@ -5,7 +5,7 @@ import numpy as np
 from esvo_py.data import Array
 from esvo_py.numerics.edges import MISALIGNMENT_TERMS
 
-KEYFRAMES = 16  # in the window; the time of a step grows with its square
+KEYFRAMES = 16  # in the window, a multiple of eight; the time of a step grows with its square
 
 _SIZES = 6 * KEYFRAMES, MISALIGNMENT_TERMS, 3, 3, 3, 3, 3, 3, 1
 SIZE = sum(_SIZES)

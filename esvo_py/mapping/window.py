@@ -55,7 +55,7 @@ class Window:
         self._landmarks, self._pinhole, self._poses_fixed = landmarks, rig.rectified.pinhole, poses_fixed
         self._T_rect_world = np.tile(np.eye(4), (KEYFRAMES, 1, 1))
         self._keyframes: list[WindowKeyframe] = []  # oldest first
-        self._observations = np.zeros((len(landmarks), KEYFRAMES, 2), ba.OBSERVATION)
+        self._observations = ba.no_observations(len(landmarks))
         self._saw = np.zeros((KEYFRAMES, len(landmarks)), bool)
         self._prior = Prior(s.SIZE)
         self._prior.restart(s.MISALIGNMENT, MISALIGNMENT_SIGMA)
@@ -93,19 +93,20 @@ class Window:
         along_baseline = moves_along_baseline(twist, float(np.median(seen[0]["rho"])))
         shows_delay = self.linked > UNSURE_TWISTS and not along_baseline
         for side in (0, 1):
-            made, held_s = self._observations[:, index, side], side * 1e-3 * self.misalignment[e.DELAY]
+            made, held_s = ba.of_keyframe(self._observations, index)[:, side], side * 1e-3 * self.misalignment[e.DELAY]
             _record(slots, seen[side], sums[side], self._pinhole, shows_delay, held_s, made, self._saw[index])
 
     def newest_observations(self, slots: Array) -> Array:
         """The newest keyframe's OBSERVATION records (n, 2) of these landmarks."""
-        return self._observations[slots, self._keyframes[-1].index]
+        fields = ba.of_keyframe(self._observations, self._keyframes[-1].index)[slots]
+        return np.ascontiguousarray(fields).view(ba.OBSERVATION)[..., 0]
 
     def forget(self, slots: Array) -> None:
         """Erases the observations of landmarks that are gone. Those of proven ones are marginalised."""
         proven = slots[(self._landmarks["confirmed"][slots] >= PROVEN) & self._saw[:, slots].any(0)]
         if len(proven):
             self._keep(self._visual_system(proven[:MOST_LANDMARKS]))
-        self._observations.view(np.float32)[slots] = 0
+        self._observations[slots] = 0
         self._saw[:, slots] = False
 
     def refine_landmarks(self, slots: Array) -> Array:
@@ -126,12 +127,12 @@ class Window:
         system.H[np.diag_indices(s.SIZE)] += self._damping()
         step, self.covariance = system.solve()
         if factor is not None:
-            innovation = factor[:, -1] - factor[:, :-1] @ step
-            spread = factor[:, :-1] @ self.covariance @ factor[:, :-1].T + np.eye(len(factor))
-            if self.inertial.judge(float(innovation @ np.linalg.solve(spread, innovation)), nothing_moves):
+            innovation, shared = factor[:, -1] - factor[:, :-1] @ step, factor[:, :-1] @ self.covariance
+            whitening = np.linalg.inv(np.linalg.cholesky(shared @ factor[:, :-1].T + np.eye(len(factor))))
+            innovation, shared = whitening @ innovation, whitening @ shared
+            if self.inertial.judge(float(innovation @ innovation), nothing_moves):
                 self._prior.add(factor)
-                system.add(factor)
-                step, self.covariance = system.solve()
+                step, self.covariance = step + innovation @ shared, self.covariance - shared.T @ shared  # Kalman's
             elif not self.inertial.trusted:  # what its earlier factors said about the poses must go too
                 self._prior.restart(s.POSES)
                 self._prior.restart(s.pose_of(self._keyframes[0].index)[3:], ANCHOR_SIGMA_RAD)
@@ -142,7 +143,7 @@ class Window:
 
     @property
     def _views(self) -> ba.Views:
-        return self._T_rect_world, self.misalignment, self._pinhole
+        return ba.views_of(self._T_rect_world, self.misalignment, self._pinhole)
 
     def _waypoint(self, keyframe: WindowKeyframe) -> Waypoint:
         return Waypoint(
@@ -152,7 +153,7 @@ class Window:
     def _visual_system(self, slots: Array) -> Array:
         """The normal equations of these landmarks' observations, with the landmarks eliminated."""
         A, B = ba.schur_complement(self._landmarks, slots, self._observations, self._views)
-        return VISUAL_WEIGHT * (np.triu(A) + np.triu(A, 1).T - B.T @ B)
+        return VISUAL_WEIGHT * (A - B.T @ B)
 
     def _keep(self, products: Array) -> None:
         if self._poses_fixed:  # given poses are known, so nothing is learnt about them
@@ -224,7 +225,7 @@ class Window:
         self._keep(VISUAL_WEIGHT * (rows.T @ rows))
         self._prior.restart(s.pose_of(index))
         self._keyframes = [other for other in self._keyframes if other is not keyframe]
-        self._observations["weight"][self._saw[index], index] = 0
+        ba.of_keyframe(self._observations, index)[np.flatnonzero(self._saw[index]), :, ba.CERTAINTY] = 0
         self._saw[index] = False
 
 
@@ -251,6 +252,6 @@ def _record(
         if sums[i].rr / count - residual**2 < WIDEST_SCATTER_PX**2:
             made, flow = observations[slots[i]], view.nx * view.flow_u + view.ny * view.flow_v
             across = residual + polarity * view.lag + (0.0 if shows_delay else held_s * flow)
-            made.u, made.v = view.u - pinhole[1] + across * view.nx, view.v - pinhole[2] + across * view.ny
-            made.weight, made.polarity = 1 / (e.EVENT_VARIANCE / count + OBSERVATION_VARIANCE), polarity
-            made.flow, saw[slots[i]] = flow * shows_delay, True
+            made[ba.U], made[ba.V] = view.u - pinhole[1] + across * view.nx, view.v - pinhole[2] + across * view.ny
+            made[ba.CERTAINTY], made[ba.POLARITY] = 1 / (e.EVENT_VARIANCE / count + OBSERVATION_VARIANCE), polarity
+            made[ba.FLOW], saw[slots[i]] = flow * shows_delay, True

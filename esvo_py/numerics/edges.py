@@ -10,6 +10,7 @@ import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.numerics.jit import inline, kernel
+from esvo_py.numerics.lanes import LANE_NUMBERS, WIDTH, load, total, where
 
 # Where one camera sees an edge (u, v, in px) and how fast it moves there (px/s). rho is negative if it is out of view.
 PROJECTION = np.dtype([(name, "<f4") for name in ("u", "v", "rho", "nx", "ny", "lag", "flow_u", "flow_v")])
@@ -60,10 +61,10 @@ def misalignment_basis(x: float, y: float, nx: float, ny: float, flow: float, po
     The terms are errors of cx, fx, yaw, pitch, roll, cy and fy, in pixels; the camera's delay, in milliseconds;
     and how many pixels more than the left camera's its events lag their edges.
     """
-    nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
+    nx, ny = 1.0 * nx, 1.0 * ny  # widens them: a tuple that is indexed needs one type
     outward = nx * x + ny * y
     yaw, pitch, roll = nx + outward * x, ny + outward * y, ny * x - nx * y
-    return nx, nx * x, yaw, pitch, roll, ny, ny * y, -1e-3 * flow, np.float64(polarity)
+    return nx, nx * x, yaw, pitch, roll, ny, ny * y, -1e-3 * flow, 1.0 * polarity
 
 
 @inline
@@ -80,7 +81,7 @@ def pose_jacobian(x: float, y: float, rho: float, nx: float, ny: float, offset: 
 
     (x, y) and `rho` are as seen by a camera that sits `offset` metres along the rig's x axis.
     """
-    nx, ny = np.float64(nx), np.float64(ny)  # a tuple that is indexed needs one type
+    nx, ny = 1.0 * nx, 1.0 * ny  # widens them: a tuple that is indexed needs one type
     nz = -(nx * x + ny * y)
     x += offset * rho
     return -nx * rho, -ny * rho, -nz * rho, ny - nz * y, nz * x - nx, nx * y - ny * x
@@ -130,7 +131,10 @@ def project(edges: Array, T_rect_map: Array, twist: Array, side: int, pinhole: A
 
 @kernel
 def sort_into_cells(events: Array, at_s: float, span_s: float, pinhole: Array) -> tuple[Array, Array]:
-    """A Slice's events within a span about `at_s`, timed from it and ordered by cell; and where each cell starts."""
+    """A Slice's events within a span about `at_s`, timed from it and ordered by cell; and where each cell starts.
+
+    The events are returned as four rows, with room for Lanes to read past the last one.
+    """
     columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
     cells, starts = np.empty(len(events), np.uint32), np.zeros(columns * rows + 3, np.uint32)
     for k in range(len(events)):
@@ -138,16 +142,17 @@ def sort_into_cells(events: Array, at_s: float, span_s: float, pinhole: Array) -
         inside = (u >= 0) & (u < pinhole[4]) & (v >= 0) & (v < pinhole[5]) & (abs(t) < span_s / 2)
         cells[k] = int(v) // CELL_HEIGHT_PX * columns + int(u) // CELL_WIDTH_PX + 1 if inside else len(starts) - 2
         starts[cells[k] + np.uint32(1)] += 1
-    total = 0
+    before = 0
     for cell in range(len(starts)):
-        total += starts[cell]
-        starts[cell] = total
-    ordered = np.empty((len(events), 4), np.float32)
+        before += starts[cell]
+        starts[cell] = before
+    ordered = np.empty((4, len(events) + WIDTH), np.float32)
+    ordered[:, len(events) :] = 0
     for k in range(len(events)):
         place = starts[cells[k]]
         starts[cells[k]] += 1
-        ordered[place, 0], ordered[place, 1] = events[k, 0], events[k, 1]
-        ordered[place, 2], ordered[place, 3] = events[k, 2] - at_s, events[k, 3]
+        ordered[0, place], ordered[1, place] = events[k, 0], events[k, 1]
+        ordered[2, place], ordered[3, place] = events[k, 2] - at_s, events[k, 3]
     return ordered, starts
 
 
@@ -170,7 +175,7 @@ def observe(
     events, starts = sort_into_cells(events, span[0], span[1], pinhole)
     columns, rows = int(pinhole[4]) // CELL_WIDTH_PX + 1, int(pinhole[5]) // CELL_HEIGHT_PX + 1
     gate_px, half_s, zero = np.float32(gate[0]), np.float32(span[1] / 2), np.float32(0)
-    probe_every = len(seen) // (null_probes + 1) + 1
+    probe_every, length = len(seen) // (null_probes + 1) + 1, events.shape[1]
     for k in range(len(seen) + len(seen) // probe_every):
         is_probe = k >= len(seen)
         i = np.uint64((k - len(seen)) * probe_every if is_probe else k)
@@ -187,20 +192,22 @@ def observe(
         right = min(max(int(u + du) // CELL_WIDTH_PX + 1, 0), columns)
         count = sum_r = sum_rr = sum_t = sum_p = sum_s = sum_ss = sum_rs = zero
         for row in range(max(int(v - dv) // CELL_HEIGHT_PX, 0), min(int(v + dv) // CELL_HEIGHT_PX + 1, rows)):
-            m, end = starts[np.uint64(row * columns + left)], starts[np.uint64(row * columns + right)]
-            while m < end:
-                t, polarity = events[m, 2], events[m, 3]
-                off_u, off_v = events[m, 0] - u - flow_u * t, events[m, 1] - v - flow_v * t
+            end = np.int64(starts[np.uint64(row * columns + right)])
+            for m in range(starts[np.uint64(row * columns + left)], end, WIDTH):
+                t, polarity = load(events, 2 * length + m), load(events, 3 * length + m)
+                off_u, off_v = load(events, m) - u - flow_u * t, load(events, length + m) - v - flow_v * t
                 r, s = nx * off_u + ny * off_v - polarity * lag, nx * off_v - ny * off_u
-                w = np.float32((abs(r) < gate_px) & (abs(s) < np.float32(HALF_LENGTH_PX)) & (polarity != barred))
-                count, sum_t, sum_p = count + w, sum_t + w * t, sum_p + w * polarity
-                r, s, m = w * r, w * s, np.uint32(m + 1)
+                paired = (abs(r) < gate_px) & (abs(s) < HALF_LENGTH_PX) & (polarity != barred)
+                paired &= load(LANE_NUMBERS, 0) < end - m
+                t, polarity = where(paired, t, 0), where(paired, polarity, 0)
+                r, s = where(paired, r, 0), where(paired, s, 0)
+                count, sum_t, sum_p = count + polarity * polarity, sum_t + t, sum_p + polarity
                 sum_r, sum_s = sum_r + r, sum_s + s
                 sum_rr, sum_ss, sum_rs = sum_rr + r * r, sum_ss + s * s, sum_rs + r * s
+        own = sums[i]
         if is_probe:
-            sums[i].by_chance += count * probe_every
+            own.by_chance += total(count) * probe_every
         else:
-            total = sums[i]
-            total.count, total.t, total.polarity = total.count + count, total.t + sum_t, total.polarity + sum_p
-            total.r, total.s = total.r + sum_r, total.s + sum_s
-            total.rr, total.ss, total.rs = total.rr + sum_rr, total.ss + sum_ss, total.rs + sum_rs
+            own.count, own.t, own.polarity = own.count + total(count), own.t + total(sum_t), own.polarity + total(sum_p)
+            own.r, own.s = own.r + total(sum_r), own.s + total(sum_s)
+            own.rr, own.ss, own.rs = own.rr + total(sum_rr), own.ss + total(sum_ss), own.rs + total(sum_rs)

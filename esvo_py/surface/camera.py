@@ -82,7 +82,7 @@ class CameraSurface:
         self.background.update(self._stamps, t_us - self._origin_us)
         return outside
 
-    def sample(self, t_us: int, most: int) -> tuple[Array, Array]:
+    def sample(self, t_us: int, most: int) -> tuple[Array, list[int]]:
         """Up to `most` denoised events as a Slice holds them, and estimated counts of good, noise and flicker ones."""
         if t_us % FRAME_US == 0 and (self._flickers or self._stripes):
             self._stripes = self._in_step() < LEAST_IN_STEP
@@ -90,10 +90,9 @@ class CameraSurface:
             self._stamps &= ~kernels.FLICKER
         kept, noise, flicker = denoise(self._picked, self._origin_us, self._stamps, self.background.windows_us)
         self._flickers = flicker > FLOOD_FLICKER * (len(kept) + noise)
-        rows, counts = kernels.spread(self._picked, kept, most, t_us, self._to_rectified)
-        self._frame_counts += self._stride * counts
+        rows = kernels.spread(self._picked, kept, most, t_us, self._to_rectified, self._frame_counts, self._stride)
         self._frame_slices, self._frame_noise = self._frame_slices + 1, self._frame_noise + self._stride * noise
-        return rows, self._stride * np.array([len(kept), noise, flicker])
+        return rows, [self._stride * count for count in (len(kept), noise, flicker)]
 
     def hot_list(self) -> list[list[int]]:
         """The x and y of each pixel that is flagged as hot now."""
@@ -101,7 +100,8 @@ class CameraSurface:
 
     def repeats(self, other: "CameraSurface") -> bool:
         """Whether both have just had the very same events, as when one topic is given for both cameras."""
-        return len(self._picked) == len(other._picked) > 20 and np.array_equal(self._picked, other._picked)
+        alike = len(self._picked) == len(other._picked) > 20 and self._picked[-1].item() == other._picked[-1].item()
+        return alike and np.array_equal(self._picked, other._picked)
 
     def render(self, t_us: int) -> Array:
         """The rectified surface as a Frame holds it."""
@@ -109,7 +109,8 @@ class CameraSurface:
         filled = min(self.background.elapsed_us / self.decay_us, 1)  # a young surface has not gathered all its noise
         rate_hz, on_share = filled * self._noise_hz, self.background.on_share
         noise_hz = rate_hz * (1 - on_share), rate_hz * on_share
-        kernels.render(self._stamps, t_us - self._origin_us, self._decays_us, noise_hz, self._image)
+        decays_us = cv2.resize(self._decays_us, None, fx=TILE_PX, fy=TILE_PX / kernels.ROWS_PER_DECAY)
+        kernels.render(self._stamps, t_us - self._origin_us, decays_us, noise_hz, self._image)
         return kernels.rectify(self._image, self._sources)
 
     def _in_step(self) -> float:

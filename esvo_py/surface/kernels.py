@@ -8,7 +8,8 @@ The state is two int32 images. A flood of events touches only the first, so that
 import numpy as np
 
 from esvo_py.data import Array
-from esvo_py.numerics.jit import inline, kernel, prefetch
+from esvo_py.numerics.jit import kernel, prefetch
+from esvo_py.numerics.lanes import WIDTH, converted, load, store, where
 
 ON, FLICKER, HOT, FLAG_BITS = 1, 2, 4, 3
 MAINS_TICKS = (30, 42)  # 7.7 to 10.8 ms covers lamps at 120 and at 100 Hz, with jitter
@@ -83,10 +84,10 @@ def pick(events: Array, before: int, stride: int, picked: Array) -> None:
 
 
 @kernel
-def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array) -> tuple[Array, Array]:
-    """At most `most` of the kept events as a Slice holds them, and how many of all the kept ones lie in each tile.
+def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array, tally: Array, weight: int) -> Array:
+    """At most `most` of the kept events as a Slice holds them. Only the busiest tiles are thinned.
 
-    Only the busiest tiles are thinned.
+    Each of all the kept ones adds `weight` to its tile in `tally`.
     """
     height, width, _ = to_rectified.shape
     columns = width // TILE_PX + 1
@@ -105,6 +106,7 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
 
     credit, gain = np.empty(len(counts), np.int32), np.empty(len(counts), np.int32)  # in 65536ths of an event
     for tile in range(len(counts)):
+        tally.flat[tile] += weight * counts[tile]
         credit[tile] = (tile + t_us // 1000) * 40503 & 65535  # staggered, so that thin tiles take turns
         gain[tile] = 65536 * min(share / max(counts[tile], 1), 1)
     chosen, n = np.empty(len(kept) + 1, np.int64), 0
@@ -118,7 +120,7 @@ def spread(events: Array, kept: Array, most: int, t_us: int, to_rectified: Array
         prefetch(to_rectified, 2 * (soon.y * width + soon.x))
         rows[i, 0], rows[i, 1] = to_rectified[event.y, event.x, 0], to_rectified[event.y, event.x, 1]
         rows[i, 2], rows[i, 3] = (event.t - t_us) * 1e-6, 2 * (event.p != 0) - 1
-    return rows, counts.reshape(-1, columns)
+    return rows
 
 
 @kernel
@@ -133,53 +135,34 @@ def _capped_sum(counts: Array, cap: int) -> int:
 def render(stamps: Array, now_us: int, decays_us: Array, noise_hz: tuple[float, float], image: Array) -> None:
     """Fills an int8 image with the signed time surface, inside a border of one pixel.
 
-    `decays_us` has a value for each tile, and `noise_hz` the rates of OFF and ON noise. No pixel is brighter than half
-    of what its neighbours of the same polarity have beyond the noise floor, which removes lone events.
-    (1 - x/4)^4 stands in for exp(-x), and vectorises.
+    `decays_us` has a value for each pixel of every ROWS_PER_DECAY rows, and `noise_hz` the rates of OFF and ON noise.
+    No pixel is brighter than half of what its neighbours of the same polarity have beyond the noise floor, which
+    removes lone events. (1 - x/4)^4 stands in for exp(-x).
     """
     height, width = image.shape
-    on, off = np.zeros((3, width), np.int16), np.zeros((3, width), np.int16)  # the last three rows
-    on_sums, off_sums = np.zeros(width, np.int16), np.zeros(width, np.int16)
-    on_floors, off_floors = np.zeros(width, np.int16), np.zeros(width, np.int16)
-    rates, now, zero = np.empty(width, np.float32), np.int32(now_us), np.float32(0)
-    off_floor = np.float32(NOISE_FLOOR * 8 * 127 * 0.8e-6 * noise_hz[0])  # the fade's integral is 0.8 decays
-    on_floor = np.float32(NOISE_FLOOR * 8 * 127 * 0.8e-6 * noise_hz[1])
+    # The last three rows, and their sum. An ON event's brightness is in the low 16 bits, an OFF event's in the high.
+    rows, sums = np.zeros((3, width), np.int32), np.zeros(width, np.int32)
+    floor_per_hz = NOISE_FLOOR * 8 * 127 * 0.8e-6  # and per µs of the decay; the fade's integral is 0.8 decays
     for y in range(height):
-        if y % ROWS_PER_DECAY == 0:
-            _interpolate_row(decays_us, y + ROWS_PER_DECAY / 2, rates)
-            for x in range(width):
-                on_floors[x], off_floors[x] = np.int32(on_floor * rates[x]), np.int32(off_floor * rates[x])
-                rates[x] = np.float32(0.25) / rates[x]
-        new, middle = y % 3, (y + 2) % 3
-        for x in range(width):
-            latest = stamps[y, x]
-            fade = max(np.float32(1) - np.float32(np.int32(now - (latest >> FLAG_BITS))) * rates[x], zero)
-            value = np.int16(np.float32(127) * (fade * fade) * (fade * fade))
-            on[new, x], off[new, x] = value if latest & 7 == ON else 0, value if latest & 7 == 0 else 0
-        if y >= 2:
-            for x in range(width):
-                on_sums[x], off_sums[x] = on[0, x] + on[1, x] + on[2, x], off[0, x] + off[1, x] + off[2, x]
-            for x in range(width - 2):
-                a, b = on[middle, x + 1], off[middle, x + 1]
-                on_support = np.int16(on_sums[x] + on_sums[x + 1] + on_sums[x + 2] - a - on_floors[x])
-                off_support = np.int16(off_sums[x] + off_sums[x + 1] + off_sums[x + 2] - b - off_floors[x])
-                a = min(a, np.int16(max(on_support, np.int16(0)) >> 1))
-                b = min(b, np.int16(max(off_support, np.int16(0)) >> 1))
-                image[y - 1, x + 1] = a - b
-
-
-@inline
-def _interpolate_row(tiles: Array, y: float, row: Array) -> None:
-    """Fills one row of pixels from the values at the tiles' centres. It is constant over ROWS_PER_DECAY pixels too."""
-    place = min(max(y / TILE_PX - 0.5, 0.0), len(tiles) - 1.001)
-    top, down = int(place), place - int(place)
-    for start in range(0, len(row), ROWS_PER_DECAY):
-        place = min(max((start + ROWS_PER_DECAY / 2) / TILE_PX - 0.5, 0.0), tiles.shape[1] - 1.001)
-        i, across = int(place), place - int(place)
-        upper = tiles[top, i] + across * (tiles[top, i + 1] - tiles[top, i])
-        lower = tiles[top + 1, i] + across * (tiles[top + 1, i + 1] - tiles[top + 1, i])
-        for x in range(start, min(start + ROWS_PER_DECAY, len(row))):
-            row[x] = upper + down * (lower - upper)
+        decays = y // ROWS_PER_DECAY * decays_us.shape[1]
+        new, middle, before = y % 3 * width, (y + 2) % 3 * width, (y + 1) % 3 * width
+        for start in range(0, width, WIDTH):
+            x = min(start, width - WIDTH)
+            latest = load(stamps, y * width + x)
+            age = converted(now_us - (latest >> FLAG_BITS), np.float32) / load(decays_us, decays + x)
+            fade, flags = max(1 - 0.25 * age, 0), latest & (ON | FLICKER | HOT)
+            value = converted(127 * (fade * fade) * (fade * fade), np.int32)
+            value = where(flags == ON, value, where(flags == 0, value << 16, 0))
+            store(rows, new + x, value)
+            store(sums, x, value + load(rows, middle + x) + load(rows, before + x))
+        for start in range(1, width - 1 if y >= 2 else 0, WIDTH):
+            x = min(start, width - 1 - WIDTH)
+            own, decay_us = load(rows, middle + x), load(decays_us, decays + x)
+            around, is_on = load(sums, x - 1) + load(sums, x) + load(sums, x + 1) - own, own < 1 << 16
+            floor = where(is_on, floor_per_hz * noise_hz[1] * decay_us, floor_per_hz * noise_hz[0] * decay_us)
+            most = max(where(is_on, around & 65535, around >> 16) - converted(floor, np.int32), 0) >> 1
+            value = where(is_on, min(own, most), 0 - min(own >> 16, most))
+            store(image, (y - 1) * width + x, converted(value, np.int8))
 
 
 @kernel

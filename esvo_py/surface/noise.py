@@ -6,6 +6,7 @@ import numpy as np
 
 from esvo_py.data import FRAME_US, SLICE_US, Array
 from esvo_py.numerics.jit import kernel, prefetch
+from esvo_py.numerics.lanes import LANE_NUMBERS, load, total, where
 from esvo_py.surface.kernels import AHEAD, FLAG_BITS, FLICKER, HOT, ON
 
 PROBES = 2000  # pixels whose latest event is looked at; they give the rate to 3 %
@@ -79,28 +80,28 @@ def denoise(events: Array, origin_us: int, stamps: Array, windows_us: tuple[int,
 
     Returns the indices kept, and how many events were noise and how many flicker.
     """
-    height, width = stamps.shape
-    kept = np.empty(len(events) + 1, np.int64)
+    (height, width), words, lane = stamps.shape, stamps.reshape(-1), load(LANE_NUMBERS, 0)
+    kept, windows = np.empty(len(events) + 1, np.int64), np.array(windows_us)
     n = noise = flicker = 0
     for k in range(len(events)):
-        soon = events[min(k + AHEAD // 2, len(events) - 1)]
+        event, soon = events[k], events[np.uint64(min(k + AHEAD // 2, len(events) - 1))]
         for j in range(-1, 2):
             prefetch(stamps, (soon.y + j) * width + soon.x)
-        x, y, on = np.int64(events[k].x), np.int64(events[k].y), np.int64(events[k].p != 0)
-        if x < 1 or y < 1 or x >= width - 1 or y >= height - 1:
+        if (event.x < 1) | (event.y < 1) | (event.x >= width - 1) | (event.y >= height - 1):
             continue
-        if stamps[y, x] & (FLICKER | HOT):
-            flicker += stamps[y, x] & (FLICKER | HOT) == FLICKER
+        at, t, on = event.y * width + event.x, event.t - origin_us, np.int64(event.p != 0)
+        flags = words[np.uint64(at)] & (FLICKER | HOT)
+        if flags:
+            flicker += flags == FLICKER
             continue
-        t, support = events[k].t - origin_us, 0
-        short = (t - windows_us[0] - on * (windows_us[2] - windows_us[0])) << FLAG_BITS
-        long = (t - windows_us[1] - on * (windows_us[3] - windows_us[1])) << FLAG_BITS
-        for j in range(-1, 2):
-            for i in range(-1, 2):
-                near = stamps[np.uint64(y + j), np.uint64(x + i)]
-                alike = (near & (ON | FLICKER | HOT) == on) & ((i != 0) | (j != 0))
-                support += alike * (np.int64(near > short) + np.int64(near > long))
-        kept[n] = k
+        # The eight neighbours: three above, the left one, the right one, and three below.
+        before = where(lane < 3, load(words, at - width - 1), load(words, at - 4))
+        after = where(lane < 5, load(words, at - 3), load(words, at + width - 6))
+        near = where(lane < 4, before, after)
+        short, long = (t - windows[2 * on]) << FLAG_BITS, (t - windows[2 * on + 1]) << FLAG_BITS
+        votes = where(near > short, 1, 0) + where(near > long, 1, 0)
+        support = total(where(near & (ON | FLICKER | HOT) == on, votes, 0))
+        kept[np.uint64(n)] = k
         n += support >= LEAST_SUPPORT
         noise += support < LEAST_SUPPORT
     return kept[:n], noise, flicker

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import add
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class TimeSurfaces:
         self._imu_shift_us = round(rig.imu_shift_s * 1e6)
         self._done_us: int | None = None
         self._slices: list[Slice] = []
-        self._good_noise_flicker = np.zeros(3, np.int64)
+        self._noise = self._flicker = 0
         self._late = self._outside = self._bad_imu = self._flickering_slices = 0
 
     def add(self, side: int, events: Array) -> None:
@@ -57,10 +58,9 @@ class TimeSurfaces:
     @property
     def dropped(self) -> dict[str, int]:
         """Counts of what was left out; noise and flicker are estimated from a sample."""
-        _, noise, flicker = self._good_noise_flicker.tolist()
         return {
-            "noise events": noise,
-            "flicker events": flicker,
+            "noise events": self._noise,
+            "flicker events": self._flicker,
             "late events": self._late,
             "events outside the sensor": self._outside,
             "IMU samples that are not finite": self._bad_imu,
@@ -97,8 +97,8 @@ class TimeSurfaces:
         (left, left_counts), (right, right_counts) = (camera.sample(t_us, self._most) for camera in self._cameras)
         if self._cameras[RIGHT].repeats(self._cameras[LEFT]):  # there is no second view, so nothing must start
             right = right[:0]
-        good, noise, flicker = counts = left_counts + right_counts
-        self._good_noise_flicker += counts
+        good, noise, flicker = map(add, left_counts, right_counts)
+        self._noise, self._flicker = self._noise + noise, self._flicker + flicker
         calm = self._decay_us > 3 * SLICE_US  # in fast motion, a fine texture can pass for flicker
         self._flickering_slices += calm and flicker > FLICKER_SHARE * (good + noise) + 20
         due = self._imu["t"].searchsorted(t_us)

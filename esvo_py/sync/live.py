@@ -48,7 +48,7 @@ class Pacer:
             return None
         imu = synchroniser.sensors[INERTIAL]
         if imu.newest_us > until_us + MOST_IMU_AHEAD_US:
-            imu.late += len(imu.queue.take(imu.queue.newest_us + 1))
+            imu.late += sum(map(len, imu.queue.take(imu.queue.newest_us + 1)))
         return synchroniser.take(until_us)
 
     def _both_sending(self) -> bool:

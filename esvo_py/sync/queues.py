@@ -95,8 +95,8 @@ class Queue:
         self.ended = True
         self.add(self._nothing)
 
-    def take(self, until_us: int) -> Array:
-        """Removes and returns the records before `until_us`."""
+    def take(self, until_us: int) -> list[Array]:
+        """Removes the records before `until_us`. Returns them as the parts that they came in, none of them empty."""
         taken = []
         while self.next_us < until_us:
             part = self._parts.pop(0)
@@ -105,7 +105,7 @@ class Queue:
             self._held -= count
             if count < len(part):
                 self._parts.insert(0, part[count:])
-        return join(taken or [self._nothing])
+        return taken
 
     def _keep(self, records: Array, in_order: bool) -> None:
         if not len(records):
@@ -152,6 +152,20 @@ def _judge_jump(words: Array, i: int, newest: int, ended: bool) -> tuple[int, in
     return BELIEVED if harmless and against <= agreeing else REJECTED, len(words)
 
 
+@inline
+def _plainly_good(words: Array, width: int, height: int, newest: int) -> bool:
+    """Whether all events are on the sensor and follow each other closely, as nearly always. It vectorises."""
+    step = words[0] - newest
+    faults = step | (DISORDER_US - step)  # a fault makes one of these terms negative
+    for i in range(len(words) // 2 - 1):
+        step = words[2 * i + 2] - words[2 * i]
+        faults |= step | (DISORDER_US - step)
+    for i in range(len(words) // 2):
+        place = words[2 * i + 1]
+        faults |= (width - 1 - (place & 0xFFFF)) | (height - 1 - (place >> 16 & 0xFFFF))
+    return faults >= 0
+
+
 @kernel
 def _screen(
     words: Array, width: int, height: int, ended: bool, newest: int, longest_gap_us: int, dropped: Array
@@ -161,13 +175,10 @@ def _screen(
     `words` has a row of int64 per record: its time and then, for an event, x and y in the low 32 bits. Returns the
     number kept, the number judged, whether they are in order, whether a restart follows, and the newest time.
     """
+    if len(words) and words.shape[1] == 2 and _plainly_good(words.reshape(-1), width, height, newest):
+        return len(words), len(words), True, False, words[-1, 0]
     kept, in_order = 0, True
-    for i in range(len(words)):  # the fast path: nearly always, all are plainly good
-        t, place = words[i, 0], words[i, 1]
-        if (np.uint64(t - newest) > DISORDER_US) | (place & 0xFFFF >= width) | (place >> 16 & 0xFFFF >= height):
-            break
-        newest, kept = t, i + 1
-    for i in range(kept, len(words)):
+    for i in range(len(words)):
         t = words[i, 0]
         if t == MARKED:
             continue

@@ -37,8 +37,11 @@ class Reader:
             self._fill(now_us)
             self.synchroniser.skip(now_us)
 
-    def chunks(self, end_us: int, step_us: int) -> Iterator[Chunk]:
-        """From where `skip` left off. Chunks end on multiples of `step_us`, and the last one just after its events."""
+    def chunks(self, end_us: int, step_us: int, joined: bool = True) -> Iterator[Chunk]:
+        """From where `skip` left off. Chunks end on multiples of `step_us`, and the last one just after its events.
+
+        Unless they are `joined`, a step may come as several chunks; see `Synchroniser.take_uncopied`.
+        """
         synchroniser = self.synchroniser
 
         def fill(until_us: int) -> int:
@@ -50,7 +53,8 @@ class Reader:
             next_us = min(sensor.next_us for sensor in synchroniser.sensors)
             if LONGEST_SILENCE_US < next_us - now_us < FOREVER // 2:
                 synchroniser.skip(now_us := min(next_us, end_us - 1))
-            yield synchroniser.take(min((now_us // step_us + 1) * step_us, end_us), fill)
+            step = min((now_us // step_us + 1) * step_us, end_us), fill
+            yield from [synchroniser.take(*step)] if joined else synchroniser.take_uncopied(*step)
 
     def _fill(self, until_us: int) -> None:
         complete_us = self.synchroniser.complete_us

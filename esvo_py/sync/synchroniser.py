@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ SEAM_US = 10_000  # between two stretches of a clock, so that the other sensors'
 NUDGE_US = 1000  # an event that a change of the offset makes this late is moved up, not dropped
 LEAST_HOST_OFFSET_US = 5000  # below this, a driver's delay hides which clock an IMU is on
 SUSPECT_US = 20_000  # two drivers' least delays differ by less than this
+NO_EVENTS, NO_SAMPLES = np.empty(0, EVENT), np.empty(0, IMU)
 ADVICE = {
     "outside": "lie outside the sensor; check the sensor's size, and that pixels count from 0",
     "backward": f"come over {DISORDER_US // 1000} ms late; check the sensor's driver",
@@ -139,18 +141,15 @@ class Synchroniser:
 
         `fill` is asked to add the records up to a time. It returns the end of the recording, once that is known.
         """
-        self._start_us = self.done_us if self._start_us == NEVER else self._start_us
-        pieces: list[list[Array]] = []
-        while not pieces or self.done_us < until_us:
-            end_us = min((self.done_us // TICK_US + 1) * TICK_US, until_us)
-            until_us = min(until_us, fill(end_us))
-            end_us = min(end_us, until_us)
-            pieces.append(self._take_piece(end_us))
-            self.done_us = end_us
-            if end_us % TICK_US == 0:
-                self._tick()
-        left, right, imu = (join(list(parts)) for parts in zip(*pieces))
-        return Chunk(left, right, imu, until_us)
+        left, right, imu = self._take_parts(until_us, fill)
+        return Chunk(join(left or [NO_EVENTS]), join(right or [NO_EVENTS]), join(imu or [NO_SAMPLES]), self.done_us)
+
+    def take_uncopied(self, until_us: int, fill: Callable[[int], int]) -> list[Chunk]:
+        """The same as several chunks, which spares joining the packets. Only the last one moves `until_us` on."""
+        before_us, (left, right, imu) = self.done_us, self._take_parts(until_us, fill)
+        *earlier, last = list(zip_longest(left, right, fillvalue=NO_EVENTS)) or [(NO_EVENTS, NO_EVENTS)]
+        chunks = [Chunk(*pair, NO_SAMPLES, before_us) for pair in earlier]
+        return [*chunks, Chunk(*last, join(imu or [NO_SAMPLES]), self.done_us)]
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -190,30 +189,48 @@ class Synchroniser:
         ]
         return self.corrections + [note for note in self._notes.values() if note.kind == "gap"] + dropped
 
-    def _take_piece(self, end_us: int) -> list[Array]:
-        left, right, _ = records = [
+    def _take_parts(self, until_us: int, fill: Callable[[int], int]) -> list[list[Array]]:
+        """Each stream's records, in parts."""
+        self._start_us = self.done_us if self._start_us == NEVER else self._start_us
+        streams: list[list[Array]] = [[], [], []]
+        while True:
+            end_us = min((self.done_us // TICK_US + 1) * TICK_US, until_us)
+            until_us = min(until_us, fill(end_us))
+            end_us = min(end_us, until_us)
+            for index, parts in enumerate(self._take_corrected(end_us)):
+                streams[index] += self._without_late(index, parts, end_us)
+            self.done_us = end_us
+            if end_us % TICK_US == 0:
+                self._tick()
+            if end_us >= until_us:
+                return streams
+
+    def _take_corrected(self, end_us: int) -> list[list[Array]]:
+        left, right, _ = streams = [
             sensor.queue.take(end_us + sensor.lead_us + ahead_us)
             for sensor, ahead_us in zip(self.sensors, (0, 0, self._imu_ahead_us))
         ]
-        for sensor, some in zip(self.sensors, records):
-            if sensor.lead_us:
-                some["t"] -= sensor.lead_us
+        for sensor, parts in zip(self.sensors, streams):
+            for part in parts if sensor.lead_us else ():
+                part["t"] -= sensor.lead_us
         if self.watch:
-            if self.watch.inverted:
-                right["p"] ^= 1
+            for part in right if self.watch.inverted else ():
+                part["p"] ^= 1
             self.watch.add(left, right, end_us)
+        return streams
 
-        for index, (sensor, some) in enumerate(zip(self.sensors, records)):
-            # Late IMU samples are still of use, as long as their times rise.
-            from_us = sensor.handed_us if index == INERTIAL else self.done_us
-            if len(some) and some["t"][0] < from_us:
-                late = int(some["t"].searchsorted(from_us if index == INERTIAL else from_us - NUDGE_US))
-                records[index] = some = some[late:]
-                sensor.late += late
-                np.maximum(some["t"], from_us, out=some["t"])
-            self._note_gap(sensor, int(some["t"][0]) if len(some) else end_us)
-            sensor.handed_us = int(some["t"][-1]) if len(some) else sensor.handed_us
-        return records
+    def _without_late(self, index: int, parts: list[Array], end_us: int) -> list[Array]:
+        """Late IMU samples are still of use, as long as their times rise."""
+        sensor = self.sensors[index]
+        from_us = sensor.handed_us if index == INERTIAL else self.done_us
+        if parts and parts[0]["t"][0] < from_us:
+            records = join(parts)
+            late = int(records["t"].searchsorted(from_us if index == INERTIAL else from_us - NUDGE_US))
+            np.maximum(records["t"], from_us, out=records["t"])
+            sensor.late, parts = sensor.late + late, [records[late:]] * (late < len(records))
+        self._note_gap(sensor, int(parts[0]["t"][0]) if parts else end_us)
+        sensor.handed_us = int(parts[-1]["t"][-1]) if parts else sensor.handed_us
+        return parts
 
     def _tick(self) -> None:
         self._follow_imu()

@@ -26,7 +26,7 @@ from esvo_py.sync.rows import RowPictures
 from esvo_py.sync.trial import TRIAL_SNAPSHOTS, Trial
 
 TICK_US = 250_000  # everything is decided at multiples of this, so that nothing depends on the packets
-EAGER_US, CALM_US = 8_000_000, 1_000_000  # a comparison each tick for so long after a start, then one in so long
+EAGER_US, CALM_US = 8_000_000, 2_000_000  # a comparison each tick for so long after a start, then one in so long
 MOST_PIXELS = 100_000  # larger sensors' images are shrunk to this, which bounds the cost
 EVENTS_PER_PIXEL = 0.3  # in an exposure; edges move by a few pixels in that time
 EXPOSURE_US = 4000, 200_000  # the shortest and the longest
@@ -36,6 +36,7 @@ SOUND_SCORE = 0.85  # with this agreement nothing large is wrong, so nothing is 
 LEAST_HINT_US = 5000  # hints are not more exact than this
 SEARCH_US = 1_000_000  # between two wide searches
 SAME_SHARE = 0.1  # two searches whose lags differ by less have found the same
+COMPARED_EVENTS = 100
 REALIGN_PX = 0.25  # a smaller error of the rows hardly changes a match
 
 
@@ -88,14 +89,12 @@ class StereoWatch:
         self._snapshots, self._trial, self._rows, self._fit = [], None, None, OffsetFit()
         self._eager_until_us, self._due_us, self.settled = self._now_us + EAGER_US, self._now_us, False
 
-    def add(self, left: Array, right: Array, until_us: int) -> None:
-        """Takes both cameras' EVENT arrays, in time order. What it has seen before is ignored."""
+    def add(self, left: list[Array], right: list[Array], until_us: int) -> None:
+        """Takes both cameras' EVENT arrays, in time order and none empty. What it has seen before is ignored."""
         if until_us <= self._now_us:
             return
-        self._identical = self._identical and len(left) == len(right) and np.array_equal(left["x"], right["x"])
-        for side, events in enumerate((left, right)):
-            if not len(events):
-                continue
+        self._identical = self._identical and np.array_equal(*(_columns(parts) for parts in (left, right)))
+        for side, events in ((side, events) for side, parts in enumerate((left, right)) for events in parts):
             first_us, self._newest_us[side] = int(events["t"][0]), int(events["t"][-1])
             stride = self._strides[side]
             if self._rows:
@@ -243,6 +242,11 @@ def compile_watch() -> None:
     exposure.add(events, to_rectified)
     compare(image := exposure.image(), image, strongest_patches(image))
     RowPictures([to_rectified], size[1], 0).add(LEFT, events)
+
+
+def _columns(parts: list[Array]) -> Array:
+    """The x of the first events, which are enough to tell two streams apart."""
+    return np.concatenate([[], *(events["x"][:COMPARED_EVENTS] for events in parts)])[:COMPARED_EVENTS]
 
 
 def _every(events: Array, stride: int, before: int) -> Array:

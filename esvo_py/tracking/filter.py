@@ -9,15 +9,15 @@ import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.numerics.geometry import transform
-from esvo_py.numerics.imu import GYRO_BIAS_SIGMA
-from esvo_py.tracking import kalman
-from esvo_py.tracking.jerk import FADING_S, Jerk
+from esvo_py.tracking import jerk, kalman
 
 POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, ACCEL_BIAS, GRAVITY = (
     slice(start, start + 3) for start in range(0, kalman.SIZE, 3)
 )
 POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
 
+# rad/s. It may be larger, as bundle adjustment then finds; allowing for that here would let a travel pass for a turn.
+GYRO_BIAS_SIGMA = 0.03
 # In the state's order and SI units: brisk motion, a cheap IMU's biases, and gravity in any direction.
 START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, GYRO_BIAS_SIGMA, 0.1, 10.0], 3)
 IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
@@ -39,7 +39,7 @@ class MotionFilter:
         self.nis = 0.0  # the normalised innovation squared of the cameras' last pose
         self.gyro_bias_sigma = GYRO_BIAS_SIGMA
         self.knows_gravity = False  # whether the IMU's errors have been started
-        self._jerk, self._predicted = Jerk(), np.zeros(6)
+        self._jerk = jerk.initial()
 
     @classmethod
     def resting(cls, T_odom_rect: Array, t_us: int, reading: Array, sigma: Array) -> "MotionFilter":
@@ -52,6 +52,7 @@ class MotionFilter:
     def __copy__(self) -> "MotionFilter":
         twin = object.__new__(MotionFilter)
         twin.__dict__ = vars(self) | {"R": self.R.copy(), "x": self.x.copy(), "P": self.P.copy()}
+        twin._jerk = self._jerk.copy()
         return twin
 
     @property
@@ -83,7 +84,13 @@ class MotionFilter:
         rest, dt = slice(POSE.stop, None), (other.t_us - self.t_us) * 1e-6
         self.x[rest], self.P[rest, rest] = other.x[rest], other.P[rest, rest]
         self.x[TWIST] -= dt * other.x[ACCELERATIONS]
-        self.knows_gravity, self._jerk, self._predicted = other.knows_gravity, other._jerk, other._predicted
+        self.knows_gravity, self._jerk = other.knows_gravity, other._jerk.copy()
+
+    def start_imu(self, reading: Array) -> None:
+        """Starts the IMU's errors afresh. The force of this reading, in the rectified frame, is taken for gravity."""
+        self.forget(IMU_ERRORS)
+        self.P[GYRO_BIAS, GYRO_BIAS] = np.eye(3) * self.gyro_bias_sigma**2
+        self.x[GRAVITY], self.knows_gravity = -self.R @ reading[3:], True
 
     def skip(self, t_us: int) -> None:
         """Stands at `t_us` after a time of which nothing is known, in which the rig may have kept its speed."""
@@ -95,11 +102,8 @@ class MotionFilter:
     def predict(self, t_us: int) -> None:
         """Moves the state on at its accelerations."""
         dt, self.t_us = (t_us - self.t_us) * 1e-6, t_us
-        correction = (self.x[ACCELERATIONS] - self._predicted).tolist()
-        self._jerk, self.nis = self._jerk.after(dt, self.x[TWIST].tolist(), correction, self.nis), 0.0
-        fading = 1.0 if self.knows_gravity else math.exp(-dt / FADING_S)
-        kalman.propagate(self.x, self.R, self.P, dt, fading, self._jerk.densities(self.knows_gravity), IMU_DRIFT)
-        self._predicted = self.x[ACCELERATIONS].copy()
+        (densities, fading), self.nis = jerk.adapt(self._jerk, self.x, dt, self.nis, self.knows_gravity), 0.0
+        kalman.propagate(self.x, self.R, self.P, dt, fading, densities, IMU_DRIFT)
 
     def brake(self, t_us: int) -> None:
         """Moves the state on while its velocity dies away, so that a blind prediction cannot run off."""
@@ -125,9 +129,8 @@ class MotionFilter:
 
     def correct(self, step: Array, P: Array) -> None:
         """Adds a step to the state, and takes on the covariance that goes with it."""
-        self.x += step
+        kalman.take_step(self.x, self.R, step)
         self.P = P
-        kalman.absorb_angle(self.x, self.R)
 
     def loosen(self, part: slice, sigma: Array | float) -> None:
         """Adds uncertainty to part of the state."""

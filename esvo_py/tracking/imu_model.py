@@ -1,10 +1,53 @@
-"""What an IMU should read, given the filter's state."""
+"""What an IMU should read, given the filter's state, and how a reading corrects that state."""
+
+import math
 
 import numpy as np
 
 from esvo_py.data import Array
 from esvo_py.numerics.jit import kernel
 from esvo_py.tracking import kalman as k
+
+GATE = 40.0  # on the normalised innovation squared of a reading's six values
+
+
+@kernel
+def average(rows: Array, variance: Array) -> tuple[float, Array, Array, float]:
+    """Of an ImuStream's rows: the mean time, the mean values, their standard deviations, and the force's strength."""
+    t_us, values, sigma = 0.0, np.zeros(6), np.empty(6)
+    for row in rows:
+        t_us += (row[0] - rows[0, 0]) / len(rows)
+        for i in range(6):
+            values[i] += row[1 + i] / len(rows)
+    for i in range(6):
+        sigma[i] = math.sqrt(variance[i] / len(rows))
+    return rows[0, 0] + t_us, values, sigma, math.sqrt(values[3] ** 2 + values[4] ** 2 + values[5] ** 2)
+
+
+@kernel
+def update(
+    x: Array, R: Array, P: Array, mounting: tuple[Array, Array], values: Array, sigma: Array, later_s: float
+) -> None:
+    """Corrects the filter with a reading of `later_s` after its time. `mounting` is a turn (6, 6) and the lever."""
+    (turn, lever), reading, spread = mounting, np.zeros(6), np.zeros(6)
+    for i in range(6):
+        # Looking back along the angular acceleration would amplify the gyro's noise without bound.
+        variance = (later_s * x[k.ANGULAR_ACCELERATION + i]) ** 2 if i < 3 and later_s < 0 else 0.0
+        for j in range(6):
+            reading[i] += turn[i, j] * values[j]
+            variance += (turn[i, j] * sigma[j]) ** 2
+        spread[i] = math.sqrt(variance)
+    rows, before = linearise(x, R, lever, reading, max(later_s, 0.0), spread), P.copy()
+    step, nis = k.condition(P, rows)
+    if nis > GATE:  # a knock that the motion model did not expect
+        knock = max(abs(rows[3, -1] * spread[3]), abs(rows[4, -1] * spread[4]), abs(rows[5, -1] * spread[5]))
+        for i in range(P.size):
+            P.flat[i] = before.flat[i]
+        for i in range(3):
+            P[k.RATE + i, k.RATE + i] += (rows[i, -1] * spread[i]) ** 2
+            P[k.ACCELERATION + i, k.ACCELERATION + i] += knock**2
+        step = k.condition(P, rows)[0]
+    k.take_step(x, R, step)
 
 
 @kernel

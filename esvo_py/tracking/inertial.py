@@ -8,11 +8,9 @@ from esvo_py.data import SLICE_US, Array, Finding, ImuEstimate, Slice
 from esvo_py.numerics.imu import G, ImuStream
 from esvo_py.rig import Rig
 from esvo_py.tracking import filter as f
-from esvo_py.tracking import kalman
+from esvo_py.tracking import imu_model, kalman
 from esvo_py.tracking.filter import MotionFilter
-from esvo_py.tracking.imu_model import linearise
 
-GATE = 40.0  # on the normalised innovation squared of a reading's six values
 SILENT_US = 200_000  # longer than any driver holds its samples back
 FURTHEST_US = 40_000  # from a reading to the filter's time; the motion model does not reach further
 FORCE_MEMORY = 0.02  # from slice to slice, of the mean strength of the specific force
@@ -62,12 +60,12 @@ class Inertial:
                 self._heard = False
                 self._name("imu_stopped", "the IMU fell silent; check its driver and its cable")
             return None
-        mean = rows.sum(0) / len(rows)
+        t_us, values, sigma, force = imu_model.average(rows, self._stream.variance)
         self._heard, self._heard_us, self._readings = True, piece.t_us, self._readings + 1
-        self._force += max(FORCE_MEMORY, 1 / self._readings) * (float(np.sqrt(mean[4:] @ mean[4:])) - self._force)
+        self._force += max(FORCE_MEMORY, 1 / self._readings) * (force - self._force)
         if self._readings * FORCE_MEMORY > 1 and not G / 3 < self._force < 3 * G:
             self._name("imu_units", f"the IMU was set aside: it reads {self._force:.3g} for gravity; it must give m/s²")
-        return Reading(mean[0], mean[1:], np.sqrt(self._stream.variance / len(rows)))
+        return Reading(t_us, values, sigma)
 
     def in_camera(self, values: Array) -> Array:
         """A reading's values in the rectified frame."""
@@ -96,21 +94,10 @@ class Inertial:
             return
         if abs(later_us := reading.t_us - self._delay_us - motion.t_us) > FURTHEST_US:
             return
-        values, sigma = self._turn @ reading.values, np.sqrt(self._turn**2 @ reading.sigma**2)
         if not motion.knows_gravity:
-            motion.forget(f.IMU_ERRORS)
-            motion.replace(f.GYRO_BIAS, 0.0, np.eye(3) * motion.gyro_bias_sigma**2)
-            motion.x[f.GRAVITY], motion.knows_gravity = -motion.R @ values[3:], True
-        if later_us < 0:  # looking back along the angular acceleration would amplify the gyro's noise without bound
-            sigma[:3], later_us = np.hypot(sigma[:3], later_us * 1e-6 * motion.x[f.ANGULAR_ACCELERATION]), 0
-        rows, P = linearise(motion.x, motion.R, self._lever, values, later_us * 1e-6, sigma), motion.P.copy()
-        step, nis = kalman.condition(P, rows)
-        if nis > GATE:  # a knock that the motion model did not expect
-            residuals, P = np.abs(rows[:, -1] * sigma), motion.P
-            motion.loosen(f.RATE, residuals[:3])
-            motion.loosen(f.ACCELERATION, residuals[3:].max())
-            step = kalman.condition(P, rows)[0]
-        motion.correct(step, P)
+            motion.start_imu(self.in_camera(reading.values))
+        mounting = self._turn, self._lever
+        imu_model.update(motion.x, motion.R, motion.P, mounting, reading.values, reading.sigma, later_us * 1e-6)
 
     def _name(self, kind: str, message: str) -> None:
         self._findings.setdefault(kind, Finding(kind, message))

@@ -17,7 +17,15 @@ SIZE = 27
 def absorb_angle(x: Array, R: Array) -> None:
     """Moves the state's small ANGLE into the attitude."""
     turn_by(R, x[ANGLE], x[ANGLE + 1], x[ANGLE + 2])
-    x[ANGLE : ANGLE + 3] = 0
+    x[ANGLE] = x[ANGLE + 1] = x[ANGLE + 2] = 0
+
+
+@kernel
+def take_step(x: Array, R: Array, step: Array) -> None:
+    """Adds a step to the state."""
+    for i in range(SIZE):
+        x[i] += step[i]
+    absorb_angle(x, R)
 
 
 @kernel

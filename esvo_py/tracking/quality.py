@@ -59,16 +59,16 @@ class Pace:
     def __init__(self) -> None:
         # Events a slice, beyond chance: now, lately, and when the quality was last good.
         self._events = self._steady_events = self._good_events = 0.0
-        self._cut_off = False  # whether a steady stream ended from one slice to the next, as only a blackout does
+        self.cut_off = False  # whether a steady stream ended from one slice to the next, as only a blackout does
         self._flows: deque[float] = deque([0.0], PACE_SLICES)
 
     def add(self, evidence: Evidence, flow: float, measured: bool) -> None:
         """Takes one slice's evidence and the filter's flow, which only counts if the slice has `measured` it."""
         events = max(evidence.paired - evidence.by_chance, 0)
         if events > COLLAPSED * self._steady_events:
-            self._cut_off = False
+            self.cut_off = False
         elif self._events > max(BRAKED * self._steady_events, MANY_EVENTS):
-            self._cut_off = True
+            self.cut_off = True
         self._events += 0.3 * (events - self._events)
         self._steady_events += 0.05 * (self._events - self._steady_events)
         if measured and not self.collapsed and events > COLLAPSED * self._steady_events:
@@ -79,7 +79,7 @@ class Pace:
     def slowing(self) -> bool:
         """Whether a silence now would mean that the camera has stopped."""
         latest = median(islice(reversed(self._flows), LATEST_SLICES))
-        return not self._cut_off and latest < max(REST_FLOW, BRAKED * max(self._flows))
+        return not self.cut_off and latest < max(REST_FLOW, BRAKED * max(self._flows))
 
     @property
     def collapsed(self) -> bool:

@@ -18,9 +18,10 @@ from esvo_py.tracking.doubt import Doubt, looks_misled
 from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.inertial import Inertial, Reading
 from esvo_py.tracking.quality import FADED_STRUCTURE, Pace, QualityMonitor
-from esvo_py.tracking.start import FEWEST_EDGES, TRIAL_SLICES, Cover, Trial, spans_the_width, try_map
+from esvo_py.tracking.start import FEWEST_EDGES, Cover, History, Starter, Trial, spans_the_width
 from esvo_py.tracking.states import TRANSITIONS, Trigger
 from esvo_py.tracking.stillness import Rest, Stillness
+from esvo_py.tracking.thrift import Thrift
 from esvo_py.tracking.uncertainty import Uncertainty
 from esvo_py.tracking.vision import ENOUGH_PROVEN, Vision
 
@@ -50,17 +51,18 @@ class Tracker:
         self._inertial, self._stillness, self._uncertainty = Inertial(rig), Stillness(), Uncertainty(rig.rectified)
         self._filter = self._last_good = MotionFilter(np.eye(4), 0, np.ones(4))
         self._vision: Vision | None = None
-        self._offer: EdgeMap | None = None
-        self._history: deque[tuple[Slice, Reading | None]] = deque(maxlen=KEPT_SLICES)
+        self._history: History = deque(maxlen=KEPT_SLICES)
+        self._starter = Starter(rig.rectified, self._inertial, self._history)
         self._readings: deque[tuple[int, Reading | None]] = deque(maxlen=KEPT_READINGS)
         self._monitor, self._pace, self._activity = QualityMonitor(), Pace(), Activity(rig.rectified.size)
         self._state, self._epoch, self._T_world_odom = State.WAITING, 0, np.eye(4)
         self._up = self._up_without_imu = UP
         self._guided_until_us = self._held_us = self._stopping_slices = 0
         self._at_rest: Array | None = None
+        self._speed_proven = False  # by a rest or by a proven map; an IMU cannot tell a wrong speed from the right one
         self._quality, self._maps_at_rest, self._wide_maps, self._attempts = Quality(), 0, 0, 0
         self._speeds: deque[float] = deque(maxlen=BRAKING_SLICES)
-        self._doubt, self._doubted_slices = Doubt(), 0
+        self._thrift, self._doubt, self._doubted_slices = Thrift(), Doubt(), 0
 
     def set_map(self, edge_map: EdgeMap) -> None:
         """Takes the mapper's latest map."""
@@ -71,11 +73,11 @@ class Tracker:
         if len(edge_map.edges) < FEWEST_EDGES:
             return
         if edge_map.provisional:
-            self._offer = edge_map
+            self._starter.offer = edge_map
         elif edge_map.epoch == self._epoch and self._state in (State.TRACKING, State.HOLDING):
             self._vision, self._T_world_odom = Vision(edge_map, self._rectified.pinhole), edge_map.T_world_odom
             if self._vision.proven_count > ENOUGH_PROVEN:
-                self._guided_until_us = edge_map.t_us + GUIDED_US
+                self._guided_until_us, self._speed_proven = edge_map.t_us + GUIDED_US, True
             self._guide(self._vision, edge_map.t_us)
 
     def step(self, piece: Slice) -> Motion:
@@ -152,31 +154,31 @@ class Tracker:
                 self._stillness.clear()
 
     def _guide(self, vision: Vision, t_us: int) -> None:
-        """While the IMU's velocity is sound, edges that may lie on moving things have no say."""
         if self._reckoning and t_us < self._guided_until_us:
-            vision.trust_in_new = 0
+            vision.defer_to_imu(settled=t_us > self._epoch + GUIDED_US)
 
     def _skip_to(self, t_us: int) -> Trigger | None:
         """Nothing is known of a long gap between slices, so no motion is carried across it."""
         self._history.clear()
-        self._offer = None
+        self._starter.offer = None
         if self._state in (State.TRACKING, State.LOST):
             self._filter.skip(t_us)
         return Trigger.BLINDED if self._state == State.TRACKING else None
 
     def _wait(self, piece: Slice, reading: Reading | None) -> Trigger | None:
         """There is no pose yet. What moves while the IMU is still is not the world, and cannot give the first one."""
-        if not (offer := self._due_offer(piece)):
+        if not (offer := self._starter.due(piece.t_us)):
             return None
         self._wide_maps = self._wide_maps + 1 if spans_the_width(offer, self._rectified) else 0
         self._attempts += 1
         # Passers-by fire far more than noise does, and do not span the view for long. Faint edges need time to fill in.
         faint = piece.structure < FADED_STRUCTURE
-        is_world = self._wide_maps >= GLIDING_MAPS or (faint and self._attempts > MAPS_AT_REST)
+        just_left = self._ended_rest(piece.t_us) is not None
+        is_world = self._wide_maps >= GLIDING_MAPS or (faint and self._attempts > MAPS_AT_REST and not just_left)
         wary = self._inertial.in_use and not is_world
         offer, amid_movers = self._levelled(offer), wary and self._maps_at_rest >= MAPS_AT_REST
         needed = Cover.PART if self._stillness.moving else Cover.WHOLE if wary else Cover.WIDTH
-        if not amid_movers and (trial := try_map(offer, self._history, self._inertial, self._rectified, None, needed)):
+        if not amid_movers and (trial := self._starter.try_map(offer, None, needed)):
             self._adopt(trial.anchored_at(offer.T_odom_rect, piece.t_us - SLICE_US // 2), offer)
             return Trigger.INITIALISED
         self._maps_at_rest += self._stillness.still and not faint
@@ -186,7 +188,7 @@ class Tracker:
 
     def _track(self, piece: Slice, reading: Reading | None) -> Trigger | None:
         assert self._vision
-        evidence, self._quality = self._vision.follow(self._filter, piece)
+        evidence, self._quality = self._thrift.follow(self._vision, self._filter, piece)
         self._inertial.update(self._filter, reading)
         if piece.is_empty and any(earlier.has_edges for earlier, _ in islice(reversed(self._history), BURST_SLICES)):
             return None
@@ -224,6 +226,8 @@ class Tracker:
         calm = self._activity.calm_part(piece, self._vision.pixels)
         self._monitor.add(self._vision.watch(self._filter, calm), piece.structure, resting=True)
         seen = self._monitor.weak and (self._monitor.good or not (self._reckoning and self._stillness.still))
+        if self._reckoning and self._speed_proven and self._vision.proven_count <= ENOUGH_PROVEN:
+            seen = False  # the map may lie on what moves, so only the IMU can end this rest
         if seen or (self._reckoning and self._stillness.moving):
             waking = WAKING_PX / self._rectified.K[0, 0] * np.repeat([1 / self._vision.typical_rho, 1], 3)
             self._filter.loosen(f.POSE, waking)
@@ -239,26 +243,18 @@ class Tracker:
         if self._reckoning and self._stillness.still and self._is_slow():
             self._filter.rest(piece.t_us)
             return Trigger.STOPPED
-        if not (offer := self._due_offer(piece)):
+        if not (offer := self._starter.due(piece.t_us)):
             return None
         self._attempts += 1
-        unguided = not self._reckoning or self._attempts > GUIDED_ATTEMPTS
-        for guide in [self._filter] * self._reckoning + [None] * unguided:
+        guided = self._reckoning and self._speed_proven
+        for guide in [self._filter] * guided + [None] * (not guided or self._attempts > GUIDED_ATTEMPTS):
             needed = Cover.PART if guide else Cover.WIDTH
-            if trial := try_map(offer, self._history, self._inertial, self._rectified, guide, needed):
+            if trial := self._starter.try_map(offer, guide, needed):
                 self._uncertainty.inherit(self._filter.pose_covariance)
                 self._adopt(trial, offer)
                 self._guided_until_us = piece.t_us + GUIDED_US * (guide is not None)
                 return Trigger.INITIALISED
         return None
-
-    def _due_offer(self, piece: Slice) -> EdgeMap | None:
-        """The provisional map, once there are enough slices to try it on."""
-        offer = self._offer
-        if offer is None or piece.t_us < offer.t_us + TRIAL_SLICES * SLICE_US:
-            return None
-        self._offer = None
-        return offer
 
     def _levelled(self, offer: EdgeMap) -> EdgeMap:
         """The very first map defines odom, so it is turned to make z point against the mean specific force."""
@@ -284,6 +280,7 @@ class Tracker:
         reading = self._inertial.in_camera(rest.reading)
         self._filter = MotionFilter.resting(offer.T_odom_rect, rest.until_us, reading, rest.sigma)
         self._T_world_odom, self._at_rest = offer.T_world_odom, self._filter.x[np.r_[f.GYRO_BIAS, f.GRAVITY]]
+        self._speed_proven = True
         self._catch_up()
         return True
 
@@ -300,7 +297,8 @@ class Tracker:
 
     def _give_up(self, t_us: int) -> Trigger:
         """Goes back to the last state that the events bore out, and from there rests or coasts."""
-        self._filter, self._offer, self._monitor = copy(self._last_good), None, QualityMonitor()
+        self._filter, self._monitor = copy(self._last_good), QualityMonitor()
+        self._starter.offer = None
         if self._reckoning or not self._pace.slowing:
             self._catch_up()
             never_left = self._stillness.still and t_us - self._held_us < FALSE_WAKE_US
@@ -314,7 +312,10 @@ class Tracker:
 
         The rate of turn is the gyro's mean over a tenth of a second, because motors shake a resting rig.
         """
-        error = max(self._filter.speed_sigma, SPEED_LEFT * max(self._speeds)) if self._stillness.still else 0
+        if not self._speed_proven and self._history[-1][0].has_edges:
+            return False
+        errors = self._filter.speed_sigma, SPEED_LEFT * max(self._speeds)
+        error = max(errors) if self._stillness.still else 0 if self._pace.cut_off else min(2 * errors[0], errors[1])
         if self._speeds[-1] > RESTING_SPEED + error:
             return False
         rate = self._inertial.in_camera(self._stillness.recent)[:3] - self._filter.x[f.GYRO_BIAS]

@@ -1,13 +1,13 @@
 """Tries a provisional map, made from one stereo pair, on the slices since it was made."""
 
 import math
-from collections.abc import Iterable
+from collections import deque
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from esvo_py.data import Array, EdgeMap, Slice
+from esvo_py.data import SLICE_US, Array, EdgeMap, Slice
 from esvo_py.numerics.edges import tiles_of
 from esvo_py.numerics.geometry import transform
 from esvo_py.numerics.imu import DISTANT_GYRO_BIAS_SIGMA
@@ -27,7 +27,11 @@ START_PX = 0.1  # the standard deviation of the position: the map was made from 
 START_TRAILS_PX, WIDE_LEAD = (3.0, 16.0), 1.15
 STRIPS = 12  # upright, of the image. People and vehicles fill some, and leave others silent if the rig is at rest
 GRID = 5, 8  # rows and columns, for the cover of the whole image
+FORWARDS = 3.0  # times the speed sideways, in a corridor
+CORRIDOR_DEPTHS = 2.5  # at least, from its near edges to its far ones
 LEAST_WIDTH, LEAST_AREA = 0.8, 0.82  # shares of the strips and of the grid; five people close by reach only the first
+
+History = deque[tuple[Slice, Reading | None]]
 
 
 class Cover(IntEnum):
@@ -53,34 +57,43 @@ class Trial(NamedTuple):
         return self._replace(vision=self.vision.moved(transform(np.eye(3), back)))
 
 
-def try_map(
-    offer: EdgeMap,
-    history: Iterable[tuple[Slice, Reading | None]],
-    inertial: Inertial,
-    rectified: Rectified,
-    guide: MotionFilter | None,
-    needed: Cover,
-) -> Trial | None:
-    """The trial, if it tracks well. A `guide` is a filter that has followed the IMU, and knows the velocity.
+class Starter:
+    """Tries the latest provisional map on the tracker's `history` of slices."""
 
-    A moving thing would fit as well as the world does, so the map must also have the `needed` cover.
-    """
-    vision = Vision(offer, rectified.pinhole)
-    if len(vision) < FEWEST_EDGES:
-        return None
-    slices = [(piece, reading) for piece, reading in history if 0 < piece.t_us - offer.t_us < LONGEST_TRIAL_US]
-    trials = []
-    for trail_px in START_TRAILS_PX[:1] if guide else START_TRAILS_PX:
-        sigma = np.array([START_PX, trail_px / offer.decay_s]) / rectified.K[0, 0]
-        motion = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(sigma, (0.5 / vision.typical_rho, 1)).ravel())
-        if vision.distant:
-            motion.gyro_bias_sigma = DISTANT_GYRO_BIAS_SIGMA
-        if guide:
-            motion.continue_from(guide)
-            vision.trust_in_new = 0
-        trials.append(_follow(Trial(motion, vision, QualityMonitor()), slices, inertial))
-    best = trials[-1][1] if trials[-1][0] > WIDE_LEAD * trials[0][0] else trials[0][1]
-    return best if best.monitor.good and _cover(offer, best.motion, rectified) >= needed else None
+    def __init__(self, rectified: Rectified, inertial: Inertial, history: History) -> None:
+        self._rectified, self._inertial, self._history = rectified, inertial, history
+        self.offer: EdgeMap | None = None
+
+    def due(self, t_us: int) -> EdgeMap | None:
+        """Hands out the offer once there are enough slices to try it on."""
+        offer = self.offer
+        if offer is None or t_us < offer.t_us + TRIAL_SLICES * SLICE_US:
+            return None
+        self.offer = None
+        return offer
+
+    def try_map(self, offer: EdgeMap, guide: MotionFilter | None, needed: Cover) -> Trial | None:
+        """The trial, if it tracks well. A `guide` is a filter that has followed the IMU, and knows the velocity.
+
+        A moving thing would fit as well as the world does, so the map must also have the `needed` cover.
+        """
+        if _cover(offer, self._rectified, forwards=True) < needed:
+            return None
+        vision, trials = Vision(offer, self._rectified.pinhole), []
+        slices = [(piece, read) for piece, read in self._history if 0 < piece.t_us - offer.t_us < LONGEST_TRIAL_US]
+        for trail_px in START_TRAILS_PX[:1] if guide else START_TRAILS_PX:
+            sigma = np.array([START_PX, trail_px / offer.decay_s]) / self._rectified.K[0, 0]
+            motion = MotionFilter(offer.T_odom_rect, offer.t_us, np.outer(sigma, (0.5 / vision.typical_rho, 1)).ravel())
+            if vision.distant:
+                motion.gyro_bias_sigma = DISTANT_GYRO_BIAS_SIGMA
+            if guide:
+                motion.continue_from(guide)
+                vision.defer_to_imu(settled=False)
+            trials.append(_follow(Trial(motion, vision, QualityMonitor()), slices, self._inertial))
+        best = trials[-1][1] if trials[-1][0] > WIDE_LEAD * trials[0][0] else trials[0][1]
+        x, y, z = best.motion.twist[:3]
+        covered = _cover(offer, self._rectified, forwards=z > FORWARDS * math.hypot(x, y)) >= needed
+        return best if best.monitor.good and covered else None
 
 
 def _follow(trial: Trial, slices: list[tuple[Slice, Reading | None]], inertial: Inertial) -> tuple[float, Trial]:
@@ -100,10 +113,13 @@ def spans_the_width(offer: EdgeMap, rectified: Rectified) -> bool:
     return bool(_active_strips(offer, rectified)[1:].mean() > LEAST_WIDTH)
 
 
-def _cover(offer: EdgeMap, motion: MotionFilter, rectified: Rectified) -> Cover:
-    """Edges that stream outwards on both sides, as in a corridor, count as the whole view."""
-    strips, (x, y, z) = _active_strips(offer, rectified), motion.twist[:3]
-    if strips[: STRIPS // 4].any() and strips[-STRIPS // 4 :].any() and z > 3 * np.hypot(x, y):
+def _cover(offer: EdgeMap, rectified: Rectified, forwards: bool) -> Cover:
+    """Edges that stream outwards on both sides, as in a corridor, count as the whole view.
+
+    Two people who walk apart do that too, but they are about equally far away.
+    """
+    strips, (far, near) = _active_strips(offer, rectified), np.percentile(offer.edges["rho"], (5, 95))
+    if forwards and strips[: STRIPS // 4].any() and strips[-STRIPS // 4 :].any() and near > CORRIDOR_DEPTHS * far:
         return Cover.WHOLE
     if not spans_the_width(offer, rectified):
         return Cover.PART

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from esvo_py.data import SLICE_US, Array
-from esvo_py.numerics.geometry import moved
+from esvo_py.numerics.jit import kernel
+from esvo_py.numerics.small_matrices import product, turn_by
 from esvo_py.rig import Rectified
-from esvo_py.tracking import filter as f
+from esvo_py.tracking import kalman as k
 from esvo_py.tracking.filter import MotionFilter
 
 # The filter takes the map as right. These are the map's own errors.
@@ -42,15 +43,8 @@ class Uncertainty:
 
     def report(self, motion: MotionFilter, ahead_s: float, depth_m: float) -> tuple[Array, Array, Array, Array]:
         """T_odom_left, the twist and their covariances, `ahead_s` after the filter's time. Call once a slice."""
-        T_left_rect = self._rectified.T_left_rect
-        T_odom_left = moved(motion.T_odom_rect, ahead_s * motion.twist) @ T_left_rect.T
-        axes = np.eye(12, 18)  # from the state to a Motion's pose and twist
-        axes[f.ANGLE, f.ANGLE], axes[f.RATE, f.RATE] = motion.R, T_left_rect[:3, :3]
-        axes[f.VELOCITY, f.VELOCITY] = T_odom_left[:3, :3].T
-        axes[f.TWIST, f.ACCELERATIONS] = ahead_s * axes[f.TWIST, f.TWIST]
-        twist, covariance = axes[f.TWIST] @ motion.x[f.MOTION], axes @ motion.P[f.MOTION, f.MOTION] @ axes.T
-
-        speed, rate = math.hypot(*twist[:3].tolist()), math.hypot(*twist[3:].tolist())
+        T_odom_left, twist, covariance = _extrapolate(motion.x, motion.R, motion.P, ahead_s, self._rectified.R_rect[0])
+        speed, rate = math.hypot(*(values := twist.tolist())[:3]), math.hypot(*values[3:])
         scale_error = math.hypot(DRIFT, DISPARITY_ERROR_PX * depth_m / self._rectified.focal_times_baseline)
         linear, angular = (
             math.hypot(scale_error * speed, DRIFT * rate * depth_m),
@@ -65,5 +59,35 @@ class Uncertainty:
             math.hypot(linear, MAP_CREEP, self._unsettled),
             math.hypot(angular, MAP_CREEP, self._unsettled / depth_m),
         )
-        covariance.flat[::13] += np.square(sigma).repeat(3)
-        return T_odom_left, twist, covariance[f.POSE, f.POSE] + self._inherited, covariance[f.TWIST, f.TWIST]
+        return T_odom_left, twist, *_widened(covariance, sigma, self._inherited)
+
+
+@kernel
+def _extrapolate(x: Array, R: Array, P: Array, ahead_s: float, R_rect_left: Array) -> tuple[Array, Array, Array]:
+    """T_odom_left and the twist in the left frame, `ahead_s` after the filter's time; and their joint covariance."""
+    T_odom_left, twist, ahead = np.zeros((4, 4)), np.zeros(6), R.copy()
+    turn_by(ahead, ahead_s * x[k.RATE], ahead_s * x[k.RATE + 1], ahead_s * x[k.RATE + 2])
+    R_odom_left, axes = product(ahead, R_rect_left), np.zeros((12, k.SIZE))  # from the state to the pose and twist
+    T_odom_left[3, 3] = 1
+    for i in range(3):
+        T_odom_left[i, 3], axes[i, i] = x[k.POSITION + i] + ahead_s * x[k.VELOCITY + i], 1
+        for j in range(3):
+            T_odom_left[i, j], axes[k.ANGLE + i, k.ANGLE + j] = R_odom_left[i, j], R[i, j]
+            axes[k.VELOCITY + i, k.VELOCITY + j], axes[k.RATE + i, k.RATE + j] = R_odom_left[j, i], R_rect_left[j, i]
+    for i in range(6):
+        for j in range(6):
+            turn = axes[k.VELOCITY + i, k.VELOCITY + j]
+            axes[k.VELOCITY + i, k.ACCELERATION + j] = ahead_s * turn
+            twist[i] += turn * (x[k.VELOCITY + j] + ahead_s * x[k.ACCELERATION + j])
+    return T_odom_left, twist, product(axes, product(axes, P).T.copy())
+
+
+@kernel
+def _widened(covariance: Array, sigma: tuple[float, ...], inherited: Array) -> tuple[Array, Array]:
+    """The pose's and the twist's part of their covariance, with the errors of position, attitude, speed and rate."""
+    of_pose, of_twist = np.empty((6, 6)), np.empty((6, 6))
+    for i in range(6):
+        for j in range(6):
+            of_pose[i, j] = covariance[i, j] + inherited[i, j] + (i == j) * sigma[i // 3] ** 2
+            of_twist[i, j] = covariance[6 + i, 6 + j] + (i == j) * sigma[2 + i // 3] ** 2
+    return of_pose, of_twist

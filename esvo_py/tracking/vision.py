@@ -50,9 +50,17 @@ class Vision:
         proven = np.ones(len(edges), bool) if edge_map.proven is None else edge_map.proven
         self._proven, self.proven_count = proven, int(proven.sum())
         self.trust_in_new = NEW_WEIGHT if self.proven_count > ENOUGH_PROVEN else 1.0
+        self.heeds_silence = True
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
         self.t_us = edge_map.t_us
         self.typical_rho = float(edges["rho"].sum()) / max(len(edges), 1)
+
+    def defer_to_imu(self, settled: bool) -> None:
+        """While the IMU's velocity is sound, edges that may lie on moving things have no say.
+
+        Nor have silent ones, until the view has `settled` after a loss: pixels are slow to wake when the light returns.
+        """
+        self.trust_in_new, self.heeds_silence = 0, settled
 
     @cached_property
     def distant(self) -> bool:
@@ -78,17 +86,18 @@ class Vision:
 
     def follow(self, motion: MotionFilter, piece: Slice) -> tuple[Evidence, Quality]:
         """Brings the filter to the slice in one step, or in several short ones while the velocity is uncertain."""
-        steps = min(int(self._sigma_px(motion)[1] * SLICE_US * 1e-6 / STEP_SIGMA_PX) + 1, MOST_STEPS)
+        steps = min(int(self.sigma_px(motion)[1] * SLICE_US * 1e-6 / STEP_SIGMA_PX) + 1, MOST_STEPS)
         step_s, paired, by_chance = SLICE_US * 1e-6 / steps, 0.0, 0.0
         for k in range(-steps, 0):
             motion.predict(piece.t_us + round((k + 0.5) * step_s * 1e6))
             table, evidence, (seen, counts) = self._pair(motion, piece, (k + 0.5) * step_s, step_s)
             measured = table.shape[1]
+            if self.heeds_silence:
+                silent, residuals, sigma = silent_edges(seen, counts, step_s)
+                if len(silent):
+                    table = np.hstack([table, tabulate_flows(seen[silent], residuals, sigma, motion.R, self._pinhole)])
             if motion.knows_gravity:  # with an IMU to lean on, a flood of unrelated events need not be believed
                 table[WEIGHT] *= evidence.credibility
-            silent, residuals, sigma = silent_edges(seen, counts, step_s)
-            if len(silent):
-                table = np.hstack([table, tabulate_flows(seen[silent], residuals, sigma, motion.R, self._pinhole)])
             step, P, motion.nis, inliers, squares = align(table, measured, motion.P)
             motion.correct(step, P)
             paired, by_chance = paired + evidence.paired, by_chance + evidence.by_chance
@@ -99,7 +108,7 @@ class Vision:
         """Pairs the slice's events without moving the filter."""
         return self._pair(motion, piece, -SLICE_US * 0.5e-6, SLICE_US * 1e-6)[1]
 
-    def _sigma_px(self, motion: MotionFilter) -> tuple[float, float]:
+    def sigma_px(self, motion: MotionFilter) -> tuple[float, float]:
         """How uncertain the filter is of a typical edge's position, in pixels, and of its flow, in pixels a second."""
         variances, focal = motion.P.diagonal()[:12].tolist(), self._pinhole[0]
         position, angle, velocity, rate = [sum(variances[k : k + 3]) / 3 for k in (0, 3, 6, 9)]
@@ -111,7 +120,7 @@ class Vision:
     ) -> tuple[Array, Evidence, tuple[Array, Array]]:
         """The table of measurements, the evidence, and the left camera's projections with their event counts."""
         T_rect_map, twist = inverse(motion.T_odom_rect) @ self._map.T_odom_rect, motion.twist
-        position_px, flow_sigma = self._sigma_px(motion)
+        position_px, flow_sigma = self.sigma_px(motion)
         gate_px = min(max(2.5 * position_px, NARROWEST_GATE_PX), WIDEST_GATE_PX)
         seen, sums = [], np.zeros((2, len(self._edges)), e.EVENT_SUMS)
         for side, events in enumerate((piece.left, piece.right)):

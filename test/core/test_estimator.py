@@ -1,5 +1,7 @@
 """The estimator's mathematics against finite differences, textbook formulas and exact motion."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -50,6 +52,9 @@ def test_the_edge_residuals_jacobian_by_the_pose(side):
     assert 200 * np.array(jacobian) == pytest.approx(expected, abs=0.05)
 
 
+OBSERVERS = 0, 1, 3, 13  # keyframes, of both groups
+
+
 class Scene:
     """Landmarks that four keyframes have observed exactly."""
 
@@ -59,25 +64,27 @@ class Scene:
         self.landmarks = landmarks.new_landmarks(rays, normals, rng.uniform(0.2, 0.6, count), 1.0, np.eye(4), 200)
         self.landmarks["confirmed"], self.slots = landmarks.PROVEN, np.arange(count)
         self.poses = [moved(np.eye(4), rng.normal(0, 0.04, 6)) for _ in range(s.KEYFRAMES)]
-        self.observations = np.zeros((count, s.KEYFRAMES, 2), ba.OBSERVATION)
+        self.observations = ba.no_observations(count)
         edges = landmarks.view(self.landmarks, np.eye(4), PINHOLE)[1]
-        for k, side in np.ndindex(4, 2):
+        for k, side in itertools.product(OBSERVERS, (0, 1)):
             seen = e.project(edges, inverse(self.poses[k]), np.zeros(6), side, PINHOLE, np.zeros(9))
-            made = self.observations[:, k, side]
+            made = np.zeros(count, ba.OBSERVATION)
             made["polarity"], made["flow"], made["weight"] = rng.choice((-1, 1), count), rng.normal(0, 50, count), 25
             for axis, normal, centre in (("u", "nx", 160), ("v", "ny", 120)):
                 made[axis] = seen[axis] - centre + made["polarity"] * seen["lag"] * seen[normal]
+            ba.of_keyframe(self.observations, k)[:, side] = made.view(np.float32).reshape(count, -1)
 
     def views(self, step):
         """After a step of the visual states."""
         poses = [inverse(moved(T, part)) for T, part in zip(self.poses, step[s.POSES].reshape(-1, 6))]
-        return np.array(poses), step[s.MISALIGNMENT], PINHOLE
+        return ba.views_of(np.array(poses), step[s.MISALIGNMENT], PINHOLE)
 
     def rows(self, slot, step, own_step=(0, 0, 0)):
-        changed, rows = self.landmarks.copy(), np.zeros((2 * s.KEYFRAMES, ba.ROW_SIZE))
+        changed, rows = self.landmarks.copy(), np.zeros(ba.ROWS)
         for name, change in zip(("shift", "rho", "lag"), own_step):
             changed[name] += change
-        return rows[: ba.linearise(changed[slot], self.observations[slot], self.views(step), rows)]
+        ba.linearise(changed[slot], self.observations[slot], self.views(step), rows)
+        return np.concatenate([ba.of_keyframe(rows[None], k)[0] for k in OBSERVERS])
 
 
 def test_bundle_adjustments_jacobians(rng):
@@ -85,12 +92,11 @@ def test_bundle_adjustments_jacobians(rng):
     rows = scene.rows(0, still)
     assert rows[:, ba.RESIDUAL] == pytest.approx(0, abs=1e-3)
     by_landmark = -derivatives(lambda own: scene.rows(0, still, own)[:, ba.RESIDUAL], 3)
-    assert rows[:, ba.BY_LANDMARK : ba.BY_POSE] == pytest.approx(by_landmark, abs=0.02)
-    for row, expected in zip(rows, -derivatives(lambda step: scene.rows(0, step)[:, ba.RESIDUAL], s.VISUAL)):
-        assert row[ba.BY_POSE : ba.BY_MISALIGNMENT] == pytest.approx(
-            expected[s.pose_of(int(row[ba.KEYFRAME]))], abs=0.3
-        )
-        assert row[ba.BY_MISALIGNMENT :] == pytest.approx(expected[s.MISALIGNMENT], abs=1e-3)
+    assert rows[:, ba.BY_LANDMARK : ba.WEIGHT] == pytest.approx(by_landmark, abs=0.02)
+    by_states = -derivatives(lambda step: scene.rows(0, step)[:, ba.RESIDUAL], s.VISUAL)
+    for row, keyframe, expected in zip(rows, np.repeat(OBSERVERS, 2), by_states):
+        assert row[ba.BY_POSE : ba.BY_MISALIGNMENT] == pytest.approx(expected[s.pose_of(keyframe)], abs=0.3)
+        assert row[ba.BY_MISALIGNMENT : ba.BY_LANDMARK] == pytest.approx(expected[s.MISALIGNMENT], abs=1e-3)
 
 
 def test_the_schur_complement_finds_a_displaced_keyframe_despite_wrong_depths(rng):
@@ -98,7 +104,7 @@ def test_the_schur_complement_finds_a_displaced_keyframe_despite_wrong_depths(rn
     scene.landmarks["rho"] += rng.normal(0, 0.002, 200)
     step[s.pose_of(3)] = 2e-4 * np.array([3, -2, 3, 1, -1, 2])
     A, B = ba.schur_complement(scene.landmarks, scene.slots, scene.observations, scene.views(step))
-    system, free = np.triu(A) + np.triu(A, 1).T - B.T @ B, s.pose_of(3)
+    system, free = A - B.T @ B, s.pose_of(3)
     assert np.linalg.solve(system[np.ix_(free, free)], system[free, -1]) == pytest.approx(-step[free], abs=2e-5)
 
 
@@ -108,10 +114,10 @@ def test_a_departing_keyframe_leaves_what_it_knew_and_no_more(rng):
 
     def information():
         A, B = ba.schur_complement(*arguments)
-        return np.triu(A) + np.triu(A, 1).T - B.T @ B
+        return A - B.T @ B
 
     whole, rows = information(), ba.departing_rows(*arguments, 1)
-    scene.observations["weight"][:, 1] = 0
+    ba.of_keyframe(scene.observations, 1)[..., ba.CERTAINTY] = 0
     assert information() + rows.T @ rows == pytest.approx(whole, abs=1e-6 * whole.max())
 
 

@@ -88,10 +88,11 @@ def test_an_event_is_measured_at_its_own_time_and_only_with_its_polarity():
 
 def test_correlation_is_zncc():
     a, b = texture().astype(np.int8), texture()[::-1].astype(np.int8)
-    scores = np.empty(37, np.float32)
-    matching.correlate(a, b, 80, 30, 20, 28, (0,) * 11, scores)
+    work = matching.workspace(5, 37)
+    best = matching.correlate(a, b, 80, 30, 20, 28, 37, work)
     expected = [np.corrcoef(a[25:36, 75:86].ravel(), b[23:34, u - 5 : u + 6].ravel())[0, 1] for u in range(20, 57)]
-    assert scores == pytest.approx(expected, abs=1e-3)
+    assert work[-1][:37] == pytest.approx(expected, abs=1e-3)
+    assert best == np.argmax(expected)
 
 
 @given(st.floats(0, 25))

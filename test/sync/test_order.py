@@ -26,9 +26,9 @@ def screened(records, cuts=()):
     queue, parts = Queue(records.dtype, SIZE, lambda first_us, _: queue.newest_us + 1 - first_us), []
     for batch in np.split(records.copy(), sorted(cuts)):
         queue.add(batch)
-        parts.append(queue.take(queue.complete_us))
+        parts += queue.take(queue.complete_us)
     queue.end()
-    parts.append(queue.take(FOREVER))
+    parts += queue.take(FOREVER)
     return join(parts), {reason: count for reason, count in zip(REASONS, queue.dropped.tolist()) if count}
 
 

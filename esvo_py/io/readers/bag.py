@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -159,8 +159,9 @@ class Bag:
                     data, table = pack_messages(rows)
                 if file.cut:
                     self._report_damage()
-                for part in np.split(table, np.flatnonzero(np.diff(table[:, TIME_US] // BATCH_US)) + 1):
-                    yield data, part
+                start = 0
+                for _, messages in groupby(t_us // BATCH_US for t_us in table[:, TIME_US].tolist()):
+                    yield data, table[start : (start := start + len(list(messages)))]
         self._report_damage()
 
     def _events(self, topic: str, skip_us: int) -> Iterator[Batch]:

@@ -102,8 +102,8 @@ class BlockFile(BagFile):
             if from_us is None or block.last_us >= from_us:
                 data, table = self._load(block)
                 mine = table[:, CHANNEL] == channels[0] if len(channels) == 1 else np.isin(table[:, CHANNEL], channels)
-                if mine.any():
-                    yield data, table[mine]
+                if len(table := table.compress(mine, axis=0)):
+                    yield data, table
 
     def add_block(self, position: int, length: int, table: Array) -> None:
         """Notes a block that `scan` has found."""
