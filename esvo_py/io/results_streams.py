@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import closing
 from itertools import count, islice
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -19,7 +18,6 @@ from esvo_py.rig import Rectified
 RESERVE_MB = 64  # of the disk, which depth.h5 leaves for the other files
 HDF5_INDEX_BYTES = 1 << 16  # more than HDF5's own records grow by with one image
 MAX_MOMENTS, MAX_MOMENT_SIDE_PX = 8, 480
-FLUSH_US = 100_000  # the most that a killed run loses
 BLOCK_ROWS = 10_000  # of a trajectory that are corrected at a time, so that memory stays flat
 LOST_MARKS = {True: "# lost: the poses from here on are predictions\n", False: "# measured again\n"}
 POSE_ROW = "{} {:.6f} {:.6f} {:.6f} {:.8f} {:.8f} {:.8f} {:.8f}\n"
@@ -28,22 +26,16 @@ Correction = Callable[[Array], Array]  # from times in seconds (n,) to T_correct
 
 
 class _Rows:
-    """A text file to which only whole rows are appended."""
+    """A text file to which whole rows are appended, unbuffered."""
 
     def __init__(self, path: Path, header: str = "") -> None:
         self._path = path
-        self._rows: list[str] = []
         with writing(path):
             self._file = path.open("ab", buffering=0)
         if not self._file.tell():
             self.add(header)
-            self.flush()
 
     def add(self, text: str) -> None:
-        self._rows.append(text)
-
-    def flush(self) -> None:
-        text, self._rows = "".join(self._rows), []
         with writing(self._path):
             written = self._file.write(text.encode())
             if written < len(text):
@@ -51,8 +43,7 @@ class _Rows:
                 raise OSError("the disk is full, or the file has reached its largest size")
 
     def close(self) -> None:
-        with self._file:
-            self.flush()
+        self._file.close()
 
 
 class PoseWriter:
@@ -75,14 +66,11 @@ class PoseWriter:
             mark = LOST_MARKS[lost] if lost != self._lost else ""
             self._trajectory.add(mark + _pose_row(t, motion.T_world_left))
             self._lost = lost
-        if motion.t_us % FLUSH_US == 0:
-            self._quality.flush()
-            self._trajectory.flush()
 
     def close(self) -> None:
         """Ends both files."""
-        with closing(self._trajectory):
-            self._quality.close()
+        self._trajectory.close()
+        self._quality.close()
 
 
 def _pose_row(t: str, T: Array) -> str:

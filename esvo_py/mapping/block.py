@@ -26,9 +26,10 @@ STRAIGHT_PX = 5.0  # an edge is taken to move this far at constant speed, so slo
 # A keyframe is due when the image has moved this far, in focal lengths, but not sooner or later than this.
 KEYFRAME_TRAVEL, KEYFRAME_US = 0.035, (150_000, 400_000)
 FAST_TRAVEL = 0.15  # after this it is due after two frames, or landmarks would leave the view before they are refined
+WELL_KNOWN = 400  # proven landmarks in view; with more, keyframes twice as far apart are as accurate
 YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend the first stereo matches
 LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
-NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
+NEW_SHARE = 0.1  # of the budget: the most landmarks that one frame initialises, which bounds its time
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
 MANY_LANDMARKS = 2000  # in view; beyond this, half of the events still place them well
 STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
@@ -151,9 +152,14 @@ class BlockMapper:
 
     def _keyframe_is_due(self) -> bool:
         waited_us, young = len(self._since_keyframe) * SLICE_US, self.window.linked < YOUNG_KEYFRAMES
-        soonest_us = FRAME_US if young else 2 * FRAME_US if self._travel > FAST_TRAVEL else KEYFRAME_US[0]
-        far_enough = self._travel >= (KEYFRAME_TRAVEL / 2 if young else KEYFRAME_TRAVEL)
-        return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and far_enough)
+        if young:
+            soonest_us, travel = FRAME_US, KEYFRAME_TRAVEL / 2
+        elif self._travel > FAST_TRAVEL:
+            soonest_us, travel = 2 * FRAME_US, FAST_TRAVEL
+        else:
+            ease = 2 if np.count_nonzero(self.proven) > WELL_KNOWN else 1
+            soonest_us, travel = ease * KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
+        return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and self._travel >= travel)
 
     def _make_keyframe(self, now_us: int) -> Array:
         """Refines poses and landmarks with what was seen since the last one. Returns the correction of the poses."""

@@ -26,7 +26,8 @@ OBSERVATION = np.dtype(
         ("flow", "<f4"),  # along the normal, px/s
     ]
 )
-U, V, CERTAINTY, POLARITY, FLOW = range(len(OBSERVATION))  # the same fields, by number
+FIELDS = 5
+U, V, CERTAINTY, POLARITY, FLOW = range(FIELDS)  # the same fields, by number
 GROUPS = KEYFRAMES // WIDTH
 
 DEGREES_OF_FREEDOM = 3.0  # of Student's t; tails this heavy suit events that were paired with the wrong edge
@@ -55,7 +56,7 @@ def views_of(T_rect_world: Array, misalignment: Array, pinhole: Array) -> Views:
 
 def no_observations(slots: int) -> Array:
     """Room for all observations of so many landmarks."""
-    return np.zeros((slots, GROUPS, 2, len(OBSERVATION), WIDTH), np.float32)
+    return np.zeros((slots, GROUPS, 2, FIELDS, WIDTH), np.float32)
 
 
 def of_keyframe(observations: Array, keyframe: int) -> Array:

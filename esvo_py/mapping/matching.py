@@ -58,7 +58,7 @@ def correlate(a: Array, b: Array, u: int, v: int, first: int, v_b: int, places: 
     patch_sum = patch_squares = 0
     for j in range(side):
         for i in range(side):
-            value = np.int64(a[np.uint64(v - half + j), np.uint64(u - half + i)])
+            value = int(np.int64(a[np.uint64(v - half + j), np.uint64(u - half + i)]))
             patch[j, i], patch_sum, patch_squares = value, patch_sum + value, patch_squares + value * value
     for start in range(0, length, WIDTH):
         k, column_sum, column_squares = min(start, length - WIDTH), 0.0, 0.0

@@ -85,18 +85,16 @@ class Mapper:
                 return self._edge_map(frame, self._block.provisional_edges(frame, np.zeros(6)), True)
             return None
         tracked = [m for m in motions if last.state == m.state == State.TRACKING and m.epoch == last.epoch]
+        poses = {motion.t_us: self._pose(motion) for motion in tracked}
         if tracked and not self.depth_stage.makes_cloud:
-            correction = self._block.step(frame, {motion.t_us: self._pose(motion) for motion in tracked})
+            correction = self._block.step(frame, poses)
             if has_edges and self._poses == "given":
                 self._pose_check.add(last.twist, self._block.edges["rho"], self._block.proven)
             if self._block.keyframe:
                 self._correct(frame.t_us, rigid(correction @ self._T_world_odom))
                 self._hand_out(self._block.keyframe)
-        self._posed = (
-            frame,
-            State.LOST if doubted else last.state,
-            {motion.t_us: self._pose(motion) for motion in tracked},
-        )
+                poses = {motion.t_us: self._pose(motion) for motion in tracked}
+        self._posed = frame, State.LOST if doubted else last.state, poses
         return self._edge_map(frame, self._block.edges, False) if tracked and self._poses == "tracked" else None
 
     def view(self) -> MapView | None:

@@ -93,7 +93,7 @@ class StereoWatch:
         """Takes both cameras' EVENT arrays, in time order and none empty. What it has seen before is ignored."""
         if until_us <= self._now_us:
             return
-        self._identical = self._identical and np.array_equal(*(_columns(parts) for parts in (left, right)))
+        self._identical = self._identical and np.array_equal(_columns(left), _columns(right))
         for side, events in ((side, events) for side, parts in enumerate((left, right)) for events in parts):
             first_us, self._newest_us[side] = int(events["t"][0]), int(events["t"][-1])
             stride = self._strides[side]

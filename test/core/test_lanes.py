@@ -23,15 +23,16 @@ def sum_rows(table):
         rows[0] += rows[k]
 
 
-def test_arithmetic(rng):
+def test_arithmetic():
+    rng = np.random.default_rng(0)
     a, b, out = rng.normal(0, 5, 9).astype(np.float32), rng.integers(-4, 5, 8, np.int32), np.empty(8, np.float32)
     x = a[1:]
     assert arithmetic(a, b, out) == pytest.approx((x.sum(), b.max(), (b[:3] >> 1).sum()), abs=1e-4)
     assert out == pytest.approx(np.where((x > b) & (b != 2), np.sqrt(np.abs(x)) / 3, np.maximum(-x * b, 1 - b)))
 
 
-def test_a_view_of_lanes_writes_through(rng):
-    table = rng.normal(size=(5, 8))
+def test_a_view_of_lanes_writes_through():
+    table = np.random.default_rng(0).normal(size=(5, 8))
     expected = table.sum(0)
     sum_rows(table)
     assert table[0] == pytest.approx(expected)
