@@ -5,6 +5,7 @@ The frames are `left` (the left camera's optical frame as calibrated), `rect` (t
 drifts) and `world` (corrected by the mapper). Pixel coordinates (u, v) are rectified; (x, y) are the sensor's own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -101,14 +102,27 @@ class Slice:
 
 @dataclass(frozen=True)
 class Frame:
-    """Both time surfaces at `t_us`, with the slices since the last frame."""
+    """Both time surfaces at `t_us`, with the slices since the last frame.
+
+    Most frames' surfaces are never looked at, so each may be given as a function that draws it once, when asked.
+    """
 
     t_us: int
-    left: Array  # (height, width) int8, rectified: polarity times 127 exp(-age / decay)
-    right: Array
+    left_surface: Array | Callable[[], Array]
+    right_surface: Array | Callable[[], Array]
     decay_s: float  # that of a typical event; busy parts of the image have a shorter one, and quiet parts a longer
     slices: tuple[Slice, ...]
     grey: tuple[Grey, ...] = ()  # the latest left and right one, rectified, if they are recent
+
+    @property
+    def left(self) -> Array:
+        """(height, width) int8, rectified: polarity times 127 exp(-age / decay)."""
+        return self.left_surface() if callable(self.left_surface) else self.left_surface
+
+    @property
+    def right(self) -> Array:
+        """As `left`."""
+        return self.right_surface() if callable(self.right_surface) else self.right_surface
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """A whole recording through the pipeline and into the results: what `esvo run` and `esvo_py.run` share."""
 
+import math
 import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 
-from esvo_py.data import SLICE_US, Chunk, Frame, Slice
+from esvo_py.data import FRAME_US, SLICE_US, Chunk, Frame, Slice
 from esvo_py.errors import EsvoError
 from esvo_py.io.calibration import to_kalibr
 from esvo_py.io.recording import Recording
@@ -14,7 +15,7 @@ from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import write_slam_results
 from esvo_py.pipeline import Pipeline, Step
 
-BATCH_BYTES = 2 << 20  # of surfaces made in one go; changing between the stages more often cools the processor's caches
+BATCH_PIXELS = 500_000  # of frames made in one go; changing between the stages more often cools the processor's caches
 FLOOD_EVENTS = 50_000  # a slice; with fewer, the kernels are so short that two threads mostly pass the GIL to and fro
 
 
@@ -75,12 +76,12 @@ def _write_end(results: ResultsWriter, pipeline: Pipeline, recording: Recording)
 
 def _batches(chunks: Iterator[Chunk], pipeline: Pipeline) -> Iterator[Batch]:
     """Reads the events and makes the surfaces."""
-    batch = Batch()
+    batch, most_slices = Batch(), FRAME_US // SLICE_US * BATCH_PIXELS / math.prod(pipeline.rig.left.size)
     try:
         for chunk in chunks:
             batch.slices += pipeline.make_slices(chunk)
             batch.events += len(chunk.left) + len(chunk.right)
-            if sum(2 * frame.left.nbytes for _, frame in batch.slices if frame) >= BATCH_BYTES:
+            if len(batch.slices) >= most_slices:
                 yield batch
                 batch = Batch()
     except (EsvoError, OSError):

@@ -92,7 +92,7 @@ class Survey:
 
 
 def _inverted_agreement(frame: Frame, pixels: Array, shift: int) -> float:
-    return _agreement(_match(replace(frame, right=-frame.right), pixels, shift)[matching.SCORE])
+    return _agreement(_match(replace(frame, right_surface=-frame.right), pixels, shift)[matching.SCORE])
 
 
 def _is_very_near(frame: Frame, pixels: Array, shift: int) -> bool:
@@ -104,7 +104,7 @@ def _is_very_near(frame: Frame, pixels: Array, shift: int) -> bool:
 
 
 def _flipped(frame: Frame) -> list[Frame]:
-    return [replace(frame, right=np.flip(frame.right, axes).copy()) for axes in (0, 1, (0, 1))]
+    return [replace(frame, right_surface=np.flip(frame.right, axes).copy()) for axes in (0, 1, (0, 1))]
 
 
 def _agreement(scores: Array) -> float:
@@ -155,7 +155,7 @@ def realigned(frame: Frame, shift_px: Array) -> Frame:
     slices = tuple(replace(piece, right=piece.right - back) for piece in frame.slices)
     moved = partial(np.roll, shift=np.rint(-shift_px).astype(int), axis=(1, 0))
     grey = tuple(replace(shot, image=moved(shot.image)) if shot.side else shot for shot in frame.grey)
-    return replace(frame, right=moved(frame.right), slices=slices, grey=grey)
+    return replace(frame, right_surface=moved(frame.right), slices=slices, grey=grey)
 
 
 def turned_rig(rig: Rig, misalignment: Array) -> Rig:

@@ -54,7 +54,7 @@ class DepthStage:
         if view is None:
             return
         self._views.append(view)
-        made, frame = None, realigned(view.frame, view.right_shift_px)
+        made, frame = None, realigned(view.frame, view.right_shift_px) if self._method or self._dense else view.frame
         if self._method and (view.poses or not self._method.needs_poses):
             made = self._method.step(frame, view.poses)
             self._made = made or self._made

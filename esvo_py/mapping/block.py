@@ -58,12 +58,14 @@ class BlockMapper:
     def step(self, frame: Frame, poses: Poses) -> Array:
         """Takes a frame and the poses of its slices. Returns the correction to apply, from the left, to all poses."""
         self._watch([piece for piece in frame.slices if piece.t_us in poses], poses)
-        due = self._keyframe_is_due()
+        soonest_us, travel = self._keyframe_spacing()
+        waited_us = len(self._since_keyframe) * SLICE_US
+        due = waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and self._travel >= travel)
         self.keyframe = None
         correction = self._make_keyframe(frame.t_us) if due else np.eye(4)
         T_world_rect, twist = poses[frame.t_us]
         self._look_from(correction @ T_world_rect)
-        if due or self.window.linked < YOUNG_KEYFRAMES or self._travel > KEYFRAME_TRAVEL:
+        if due or self.window.linked < YOUNG_KEYFRAMES or self._travel > min(travel, 2 * KEYFRAME_TRAVEL):
             self._add_landmarks(frame, twist)
         return correction
 
@@ -150,16 +152,14 @@ class BlockMapper:
         self._hidden[slots[hidden]] = True
         landmarks.add_sums(self._sums, slots, sums, hidden)
 
-    def _keyframe_is_due(self) -> bool:
-        waited_us, young = len(self._since_keyframe) * SLICE_US, self.window.linked < YOUNG_KEYFRAMES
-        if young:
-            soonest_us, travel = FRAME_US, KEYFRAME_TRAVEL / 2
-        elif self._travel > FAST_TRAVEL:
-            soonest_us, travel = 2 * FRAME_US, FAST_TRAVEL
-        else:
-            ease = 2 if np.count_nonzero(self.proven) > WELL_KNOWN else 1
-            soonest_us, travel = ease * KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
-        return waited_us >= KEYFRAME_US[1] or (waited_us >= soonest_us and self._travel >= travel)
+    def _keyframe_spacing(self) -> tuple[int, float]:
+        """The least time and the least travel from one keyframe to the next."""
+        if self.window.linked < YOUNG_KEYFRAMES:
+            return FRAME_US, KEYFRAME_TRAVEL / 2
+        if self._travel > FAST_TRAVEL:
+            return 2 * FRAME_US, FAST_TRAVEL
+        ease = 2 if np.count_nonzero(self.proven) > WELL_KNOWN else 1
+        return ease * KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
 
     def _make_keyframe(self, now_us: int) -> Array:
         """Refines poses and landmarks with what was seen since the last one. Returns the correction of the poses."""

@@ -134,7 +134,8 @@ class Intake:
             closed_ns = next(arrival for _, until_us, arrival in self._packets if until_us >= t_us)
             arrivals = (*(arrival for end_us, _, arrival in self._packets if end_us <= t_us), closed_ns)
             self._packets = deque((packet for packet in self._packets if packet[0] > t_us), self._packets.maxlen)
-            framed = Parcel(self.run, t_us, frame, stamp_ns) if frame else None
+            drawn = frame and replace(frame, left_surface=frame.left, right_surface=frame.right)
+            framed = Parcel(self.run, t_us, drawn, stamp_ns) if drawn else None
             yield Parcel(self.run, t_us, piece, stamp_ns, arrivals), framed
         if watch and watch.upheavals > upheavals and not trusted:
             self.reset()

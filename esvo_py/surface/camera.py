@@ -1,5 +1,8 @@
 """One camera's time surface."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import cv2
 import numpy as np
 
@@ -39,7 +42,6 @@ class CameraSurface:
         x, y = (np.where(inside, axis, 0).astype(np.uint32) for axis in (x, y))
         self._sources = (y // 32 * width + x // 32) << 10 | x % 32 << 5 | y % 32
         self._stamps, self._runs = np.zeros((2, height, width), np.int32)
-        self._image = np.zeros((height, width), np.int8)
         self._tile_hz = np.zeros((height // TILE_PX + 1, width // TILE_PX + 1), np.float32)  # edges' events a pixel
         self._frame_counts, self._frame_slices, self._counted_share = np.zeros_like(self._tile_hz), 0, 1.0
         self._frame_noise, self._noise_hz = 0, 0.0
@@ -103,15 +105,14 @@ class CameraSurface:
         alike = len(self._picked) == len(other._picked) > 20 and self._picked[-1].item() == other._picked[-1].item()
         return alike and np.array_equal(self._picked, other._picked)
 
-    def render(self, t_us: int) -> Array:
-        """The rectified surface as a Frame holds it."""
+    def snapshot(self, t_us: int) -> Callable[[], Array]:
+        """A function that gives the rectified surface of this moment, as a Frame holds it."""
         self._adapt()
         filled = min(self.background.elapsed_us / self.decay_us, 1)  # a young surface has not gathered all its noise
         rate_hz, on_share = filled * self._noise_hz, self.background.on_share
         noise_hz = rate_hz * (1 - on_share), rate_hz * on_share
-        decays_us = cv2.resize(self._decays_us, None, fx=TILE_PX, fy=TILE_PX / kernels.ROWS_PER_DECAY)
-        kernels.render(self._stamps, t_us - self._origin_us, decays_us, noise_hz, self._image)
-        return kernels.rectify(self._image, self._sources)
+        state = self._stamps.copy(), t_us - self._origin_us, self._decays_us, noise_hz
+        return cache(partial(_draw, *state, self._sources))
 
     def _in_step(self) -> float:
         """How far one polarity outnumbers the other in each millisecond's flickering events, from 0 to 1."""
@@ -138,3 +139,10 @@ class CameraSurface:
         weights = self._tile_hz.ravel() + 1e-6
         self.decay_us = float(self._decays_us.ravel() @ weights / weights.sum())
         counts[:] = self._frame_slices = self._frame_noise = 0
+
+
+def _draw(stamps: Array, now_us: int, decays_us: Array, noise_hz: tuple[float, float], sources: Array) -> Array:
+    image = np.zeros(stamps.shape, np.int8)
+    decays_us = cv2.resize(decays_us, None, fx=TILE_PX, fy=TILE_PX / kernels.ROWS_PER_DECAY)
+    kernels.render(stamps, now_us, decays_us, noise_hz, image)
+    return kernels.rectify(image, sources)

@@ -115,6 +115,6 @@ class TimeSurfaces:
         return float((supported - by_chance) / (1 - by_chance))
 
     def _frame(self, t_us: int) -> Frame:
-        left, right = (camera.render(t_us) for camera in self._cameras)
+        left, right = (camera.snapshot(t_us) for camera in self._cameras)
         slices = tuple(piece for piece in self._slices if piece.t_us > t_us - FRAME_US)
         return Frame(t_us, left, right, self._decay_us * 1e-6, slices, self.grey.pair(t_us))

@@ -172,7 +172,8 @@ class StereoWatch:
                 trial.add(present, compare(left, proposed[0], pixels))
             return
         if present.score < SOUND_SCORE:
-            self._rows = self._rows or RowPictures(self._maps, self._size[1], self._now_us)
+            if not (self._rows or self.settled):
+                self._rows = RowPictures(self._maps, self._size[1], self._now_us)
             self._try_hints(hints_us)
             unproven = not (self._trial or self.agreed)
             if unproven and compare(left, -right, pixels).score > max(present.score, USABLE_SCORE):
