@@ -170,6 +170,7 @@ class ImuEstimate:
     states: Array | None
     covariance: Array  # (12, 12) of these
     up: Array | None  # the unit vector against gravity in the world, if that has ever been known
+    in_question: bool = False  # it is trusted, but has yet to prove itself or has just been contradicted
 
 
 @dataclass(frozen=True)

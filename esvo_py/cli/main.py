@@ -1,6 +1,7 @@
 """Picks the subcommand. Only its module is imported, so that `esvo --help` is quick."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are small, and idle BLAS threads spin
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
+    gc.set_threshold(100_000)  # loading numba makes many objects and no garbage
     parser = argparse.ArgumentParser(prog="esvo", description="Stereo visual odometry and mapping for event cameras.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

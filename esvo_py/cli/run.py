@@ -1,12 +1,12 @@
 """`esvo run`: the stages in one process, as fast as the machine allows."""
 
 import argparse
+import ctypes
 import gc
 import sys
 from contextlib import ExitStack, closing
 from functools import partial
 
-import numpy as np
 from tqdm import tqdm
 
 from esvo_py.cli.options import add_recording_arguments, conclude, output_folder, parameters_from
@@ -22,6 +22,9 @@ from esvo_py.ros.graph import stop_requests
 from esvo_py.warmup import compile_kernels
 
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # glibc's names
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Those that `esvo launch` shares, and the viewer."""
     add_recording_arguments(parser)
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Whatever ends the run, Ctrl-C and SIGTERM included, the results so far are written whole."""
-    np.empty(30 << 20, np.uint8)  # once glibc has freed a block this large, it reuses memory instead of mapping it anew
+    _reuse_memory()
     given = parameters_from(args)
     if args.rerun:
         from esvo_py.evaluation.viewer import Viewer  # an optional extra, whose lack is refused before any work
@@ -59,3 +62,10 @@ def run(args: argparse.Namespace) -> None:
             conclude(output, results.summary, given, interrupted=bool(stops))
     if stops:
         raise KeyboardInterrupt
+
+
+def _reuse_memory() -> None:
+    """Left alone, glibc maps and zeroes every large array anew, and gives each thread a heap of its own."""
+    if sys.platform == "linux":
+        for option, value in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 64 << 20), (M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

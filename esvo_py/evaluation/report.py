@@ -142,11 +142,13 @@ def _moments(outcome: Outcome) -> str:
     scale = _image(depth_image(np.geomspace(near, far, 256)[None], near, far))
     body = f'<div class="scale">{scale}<div>{labels}</div></div>'
     for t, surfaces, depth in outcome.moments:
-        images = "".join(map(_image, (*map(surface_image, surfaces), depth_image(depth, near, far))))
+        images = "".join(_image(surface_image(surface), "jpeg") for surface in surfaces)
+        images += _image(depth_image(depth, near, far))
         body += f"<figure><figcaption>{t - outcome.moments[0].t:.2f} s</figcaption>{images}</figure>"
     cameras = "Left and right time surfaces" if len(outcome.moments[0].surfaces) > 1 else "Left time surface"
     return _section(f"{cameras}, and depth", body, wide=True)
 
 
-def _image(pixels: Array) -> str:
-    return f'<img alt="" src="data:image/png;base64,{b64encode(cv2.imencode(".png", pixels)[1].data).decode()}">'
+def _image(pixels: Array, kind: str = "png") -> str:
+    text = b64encode(cv2.imencode(f".{kind}", pixels)[1].data).decode()
+    return f'<img alt="" src="data:image/{kind};base64,{text}">'

@@ -12,7 +12,7 @@ from esvo_py.mapping.moving import MovingMask
 from esvo_py.mapping.neighbours import compare_neighbours
 from esvo_py.mapping.recovery import relocate
 from esvo_py.mapping.weights import pose_weights
-from esvo_py.mapping.window import Window
+from esvo_py.mapping.window import FEWEST_OBSERVATIONS, Window
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import apply, inverse, moved
 from esvo_py.rig import Rig
@@ -158,7 +158,7 @@ class BlockMapper:
             return FRAME_US, KEYFRAME_TRAVEL / 2
         if self._travel > FAST_TRAVEL:
             return 2 * FRAME_US, FAST_TRAVEL
-        ease = 2 if np.count_nonzero(self.proven) > WELL_KNOWN else 1
+        ease = 2 if np.count_nonzero(self.proven) > WELL_KNOWN and not self.window.inertial.in_question else 1
         return ease * KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
 
     def _make_keyframe(self, now_us: int) -> Array:
@@ -170,7 +170,7 @@ class BlockMapper:
         self._look_from(T_world_rect)
         slots, sums = self._slots, self._sums.take(self._slots, axis=1)
         self._sums.view(np.float32)[:, : len(self._used) * landmarks.SUM_FIELDS] = 0
-        if not sums["count"].any():
+        if np.count_nonzero(sums["count"] > 1) < (1 if self.window.linked < YOUNG_KEYFRAMES else FEWEST_OBSERVATIONS):
             return np.eye(4)
 
         seen, typical_rho = self._project(self.edges, T_world_rect, twist), float(np.median(self.edges["rho"]))

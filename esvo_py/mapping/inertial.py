@@ -90,7 +90,8 @@ class InertialStates:
             # The tracker takes the mounting and the keyframe's attitude as they are, so condition on them.
             wanted = np.r_[velocity, errors, s.MOUNTING, self._newest.states[3:]]
             shared = np.linalg.inv(np.linalg.inv(covariance[np.ix_(wanted, wanted)])[:12, :12])
-        return ImuEstimate(self._trusted, self._R_rect_imu, float(self._x[s.IMU_DELAY[0]]), states, shared, self.up)
+        delay_s = float(self._x[s.IMU_DELAY[0]])
+        return ImuEstimate(self._trusted, self._R_rect_imu, delay_s, states, shared, self.up, self.in_question)
 
     def calibrated(self, rig: Rig) -> Rig:
         """The rig with the IMU's mounting and delay as they are estimated, unless the IMU is set aside."""
@@ -103,6 +104,11 @@ class InertialStates:
     def trusted(self) -> bool:
         """False while the mounting is unknown, or the cameras contradict the IMU."""
         return self._trusted
+
+    @property
+    def in_question(self) -> bool:
+        """Whether it is in use, but has yet to prove itself or has just been contradicted."""
+        return self._started and (self._on_probation or self._strikes > 0)
 
     @property
     def up(self) -> Array | None:

@@ -74,6 +74,7 @@ class Mapper:
         if self._poses == "static":
             motions = [standing(piece.t_us) for piece in frame.slices]
 
+        self._block.window.rested_us += SLICE_US * sum(motion.state == State.HOLDING for motion in motions)
         doubted = bool(motions) and motions[-1].doubted
         self._ever_doubted |= doubted
         motions = [replace(motion, state=State.TRACKING) if motion.doubted else motion for motion in motions]

@@ -43,6 +43,7 @@ class WindowKeyframe:
     index: int  # of its pose among the states, and of its observations
     t_us: int
     twist: Array
+    rested_us: int  # since the start
 
 
 class Window:
@@ -63,6 +64,7 @@ class Window:
         self.misalignment = np.zeros(e.MISALIGNMENT_TERMS)
         self.covariance = np.eye(s.SIZE)  # of the states, after the last adjustment
         self._yaw_released = False
+        self.rested_us = 0  # the time so far in which the rig stood still, and so did not drift
         self.linked = 0  # how many of the newest keyframes share the present landmarks
 
     @property
@@ -84,7 +86,7 @@ class Window:
             self._prior.diffuse(s.MISALIGNMENT, MISALIGNMENT_WALK**2 * (t_us - self._keyframes[-1].t_us) * 1e-6)
         else:
             self._prior.restart(s.pose_of(index)[3:], ANCHOR_SIGMA_RAD)
-        self._keyframes.append(WindowKeyframe(index, t_us, twist))
+        self._keyframes.append(WindowKeyframe(index, t_us, twist, self.rested_us))
         self._T_rect_world[index], self.linked = inverse(T_world_rect), self.linked + 1
 
     def observe(self, slots: Array, seen: list[Array], sums: Array) -> None:
@@ -173,7 +175,7 @@ class Window:
     def _odometry_rows(self, typical_rho: float) -> Array:
         """Asks each keyframe to move as the one before it does."""
         indices = np.array([keyframe.index for keyframe in self._keyframes])
-        spans = np.diff([keyframe.t_us for keyframe in self._keyframes]) * 1e-6 / ODOMETRY_SPAN_S
+        spans = np.diff([keyframe.t_us - keyframe.rested_us for keyframe in self._keyframes]) * 1e-6 / ODOMETRY_SPAN_S
         weights = self._pinhole[0] / ODOMETRY_SIGMA_PX * np.repeat([typical_rho, 1], 3)
         rows = np.zeros((len(spans), 6, s.SIZE + 1))
         for row, before, after, span in zip(rows, indices, indices[1:], spans):

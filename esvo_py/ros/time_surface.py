@@ -184,7 +184,8 @@ class TimeSurfaceNode(EsvoNode):
             self.destroy_subscription(self._inboxes[side])
         # A third of a second of the player's packets, or of a driver's.
         self._inboxes[side] = self.inbox(kind, topic, best_effort(33 if type_name == CLOUD_TYPE else 330))
-        self.wakers = list(self._inboxes.values())
+        # The player sends the right packet just after the left one, so one wake-up serves both.
+        self.wakers = [inbox for at, inbox in self._inboxes.items() if at == RIGHT or type_name != CLOUD_TYPE]
 
     def _take_imu(self, intake: Intake) -> None:
         try:

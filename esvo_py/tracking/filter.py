@@ -17,7 +17,7 @@ POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, 
 POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
 
 # rad/s. It may be larger, as bundle adjustment then finds; allowing for that here would let a travel pass for a turn.
-GYRO_BIAS_SIGMA = 0.03
+GYRO_BIAS_SIGMA = 0.04
 # In the state's order and SI units: brisk motion, a cheap IMU's biases, and gravity in any direction.
 START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, GYRO_BIAS_SIGMA, 0.1, 10.0], 3)
 IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too

@@ -7,8 +7,8 @@ from esvo_py.tracking.filter import MotionFilter
 from esvo_py.tracking.vision import Evidence, Vision
 
 MOST_SKIPPED = 3  # slices in a row, with an IMU; without one, a single slice
-SURE_PX = 0.15  # the most by which a skipped slice's edges may be uncertain: about the error of the edges themselves
-PLENTY = 100  # events beyond chance on the map, in the last slice that was aligned
+SURE_PX = 0.25  # the most by which a skipped slice's edges may be uncertain: a sixth of the narrowest gate
+PLENTY = 40  # events beyond chance on the map, in the last slice that was aligned
 STEADY = 0.7  # a slice whose number of events has changed by more than this ratio may show a stop or a blackout
 EXPECTED_NIS = 6.0  # of a pose's correction; a larger one says that the prediction is not to be trusted
 
@@ -31,6 +31,6 @@ class Thrift:
                 motion.predict(piece.t_us - SLICE_US // 2)
                 return self._last
         evidence, _ = self._last = vision.follow(motion, piece)
-        sound = evidence.paired - evidence.by_chance > PLENTY and motion.nis < EXPECTED_NIS
+        sound = evidence.paired - evidence.by_chance > PLENTY and motion.nis < EXPECTED_NIS and not vision.checks_imu
         self._events, self._allowance = events, sound * (MOST_SKIPPED if motion.knows_gravity else 1)
         return self._last

@@ -50,7 +50,7 @@ class Vision:
         proven = np.ones(len(edges), bool) if edge_map.proven is None else edge_map.proven
         self._proven, self.proven_count = proven, int(proven.sum())
         self.trust_in_new = NEW_WEIGHT if self.proven_count > ENOUGH_PROVEN else 1.0
-        self.heeds_silence = True
+        self.heeds_silence, self.checks_imu = True, bool(edge_map.imu and edge_map.imu.in_question)
         self._edges, self._map, self._pinhole = edges, edge_map, pinhole
         self.t_us = edge_map.t_us
         self.typical_rho = float(edges["rho"].sum()) / max(len(edges), 1)

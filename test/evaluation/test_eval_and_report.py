@@ -140,7 +140,7 @@ def test_the_report_shows_everything_and_keeps_text_as_text(made, run):
     assert shown["States"][1]["x"] == [0.4]
     assert "<b>a &" not in page
     assert page.count("&lt;b&gt;a &amp; $b") == 5
-    assert page.count('<img alt="" src="data:image/png') == 1 + 3 * 3  # the depth scale; both cameras and depth
+    assert page.count('<img alt="" src="data:image/') == 1 + 3 * 3  # the depth scale; both cameras and depth
 
 
 def test_several_runs_make_one_table_and_one_page(made, run, tmp_path, capsys):
