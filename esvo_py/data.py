@@ -18,7 +18,6 @@ Array = NDArray[Any]
 LEFT, RIGHT = 0, 1
 SLICE_US = 10_000  # one pose a slice
 FRAME_US = 50_000  # one map and one depth image a frame
-LEAST_DISPARITY_PX = 1.5  # of a typical edge; below it, the usual error of a calibration is a tenth of the depth
 
 # Polarity p is 1 for ON and 0 for OFF.
 EVENT = np.dtype([("t", "<i8"), ("x", "<u2"), ("y", "<u2"), ("p", "u1")], align=True)

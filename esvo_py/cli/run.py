@@ -21,7 +21,6 @@ from esvo_py.pipeline import Pipeline
 from esvo_py.ros.graph import stop_requests
 from esvo_py.warmup import compile_kernels
 
-
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # glibc's names
 
 

@@ -22,14 +22,13 @@ RAYS_PER_PIXEL = 1.0  # bounds the cost; more rays hardly sharpen the peaks
 TRAVEL_BASELINES = 3  # a longer way would need finer planes
 FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart, or 2 % if that is more
 CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
-NEWEST_SHARE = 0.5  # of the left rays, which choose the pixels that get a depth
 LEAST_FOCUS = 0.005  # in rays squared per pixel: below this the network is not asked
-MOST_ERROR = 0.09  # of the depth: a cell whose expected error is larger stays unknown
-MEDIAN_RADIUS_PX, FEWEST = 4, 14  # pixels that must agree: an edge that crosses the window gives about 18
+MOST_ERROR = 0.04  # of the depth: a cell whose expected error is larger stays unknown
+MEDIAN_RADIUS_PX, FEWEST = 4, 8  # pixels that must agree: an edge that crosses the window gives about 18
 
 
 class Rays:
-    """The volume of planes stands in the left camera's latest view, and is read along that camera's newest rays."""
+    """The volume of planes stands in the left camera's latest view, and is read along that camera's rays."""
 
     needs_poses = True
 
@@ -60,7 +59,7 @@ class Volume:
 
     def __init__(self, left: Array, right: Array, size: tuple[int, int]) -> None:
         """Sweeps the planes, one at a time so that the counts stay in the processor's cache."""
-        self._newest, self._size = left[: int(NEWEST_SHARE * len(left))], size
+        self._left, self._size = left, size
         planes = math.ceil(math.asinh(widest_disparity(size[0]) * GROWTH / FIRST_STEP_PX) / GROWTH)
         grid, cameras = (size[1] // CELL_PX + 1, size[0] // CELL_PX + 1), [left, right] if right.size else [left]
         counts = np.zeros((len(cameras), *np.multiply(grid, CELL_PX)), np.float32)
@@ -89,8 +88,8 @@ class Volume:
         return (best + parabola_peak(before, peak, after)).astype(np.float32)
 
     def draw(self, disparity: Array) -> Array:
-        """An image of the pixels where the newest left rays meet their cell's disparity."""
-        return draw(self._newest, disparity, *self._size[::-1])
+        """An image of the pixels where the left rays meet their cell's disparity."""
+        return draw(self._left, disparity, *self._size[::-1])
 
 
 def plane_disparity(plane: Array) -> Array:

@@ -7,10 +7,11 @@ import numpy as np
 
 from esvo_py.calibration.baseline import BaselineCheck
 from esvo_py.calibration.imu import NAMED_DELAY_S, ImuCheck, delay_findings
-from esvo_py.data import LEAST_DISPARITY_PX, Array, Finding, ImuEstimate
+from esvo_py.data import Array, Finding, ImuEstimate
 from esvo_py.mapping import states as s
 from esvo_py.mapping.preintegration import POSITION, ROTATION, VELOCITY, Preintegrated, preintegrate
 from esvo_py.mapping.prior import Prior
+from esvo_py.numerics.edges import is_distant
 from esvo_py.numerics.geometry import rotation, rotation_vector, skew, transform
 from esvo_py.numerics.imu import DISTANT_GYRO_BIAS_SIGMA, GYRO_BIAS_SIGMA, G, ImuStream
 from esvo_py.rig import Rig
@@ -54,8 +55,7 @@ class InertialStates:
     """
 
     def __init__(self, rig: Rig, prior: Prior) -> None:
-        self._prior, self._focal = prior, rig.rectified.K[0, 0]
-        self._distant_m = rig.rectified.focal_times_baseline / LEAST_DISPARITY_PX
+        self._prior, self._pinhole = prior, rig.rectified.pinhole
         self._stream, self._rows = ImuStream(), [np.empty((0, 7))]
         self._check, self._baseline = ImuCheck(rig), BaselineCheck(rig.baseline_m)
         T_rect_imu = rig.rectified.T_left_rect.T @ (np.eye(4) if rig.T_left_imu is None else rig.T_left_imu)
@@ -144,7 +144,7 @@ class InertialStates:
             self._reconsider(self._samples())
             return None
         force = before.T_world_rect[:3, :3] @ self._R_rect_imu @ rows[:, 4:].mean(0)
-        if not self._started and not self._start(force, depth_m > self._distant_m):
+        if not self._started and not self._start(force, is_distant(1 / depth_m, self._pinhole)):
             return None
         span_s, drifting = (after.t_us - before.t_us) * 1e-6, np.r_[s.GYRO_BIAS, s.ACCEL_BIAS, s.IMU_DELAY]
         self._prior.diffuse(drifting, span_s * np.repeat([GYRO_BIAS_WALK, ACCEL_BIAS_WALK, DELAY_WALK], (3, 3, 1)) ** 2)
@@ -177,7 +177,7 @@ class InertialStates:
         # With more delay, the samples are those of slightly earlier poses. The twists say which, free of IMU noise.
         J[:, s.IMU_DELAY[0]] = -J[:, before.states] @ before.twist - J[:, after.states] @ after.twist
 
-        jitter = POSE_JITTER_PX / self._focal * np.repeat([1, 0, depth_m], 3)
+        jitter = POSE_JITTER_PX / self._pinhole[0] * np.repeat([1, 0, depth_m], 3)
         return np.linalg.solve(np.linalg.cholesky(sums.covariance + np.diag(jitter**2)), J)
 
     def gravity_row(self) -> Array:

@@ -8,7 +8,7 @@ from esvo_py.data import Array, Frame
 from esvo_py.mapping import matching
 from esvo_py.mapping.landmarks import USUAL_LAG_PX, new_landmarks
 from esvo_py.numerics import edges as e
-from esvo_py.numerics.jit import inline, kernel
+from esvo_py.numerics.jit import kernel
 from esvo_py.numerics.lanes import LANE_NUMBERS, Lanes, converted, load, total, where
 from esvo_py.rig import Rectified
 
@@ -22,11 +22,11 @@ LEAST_COHERENCE = 0.3  # below it a spot is a corner or noise, and has no normal
 PATCH_HALF_PX = 5  # a smaller patch holds one edge alone, which matches any other
 LEAST_SCORE, LEAST_MARGIN = 0.55, 0.08  # ZNCC of a match, and its lead over the next peak; chance stays below both
 DISPARITY_SIGMA_PX = 0.5  # of a block match on an upright edge
-DISTANT_PX = 2.0  # of disparity; below it, the noise of a match is over a quarter of the depth
+POOLED_PX = 2.0  # of disparity; below it, the noise of a match is over a quarter of the depth
 LEAST_DISPARITY_PX = 0.05  # keeps a match on the horizon in front of the camera
 
 
-@inline
+@kernel
 def claim(taken: Array, u: float, v: float, radius: float, polarities: int) -> None:
     """Marks a disc as explained for ON (bit 0) and OFF (bit 1) events."""
     for y in range(max(math.ceil(v - radius), 0), min(int(v + radius) + 1, taken.shape[0])):
@@ -35,7 +35,7 @@ def claim(taken: Array, u: float, v: float, radius: float, polarities: int) -> N
             taken[y, x] |= polarities
 
 
-@inline
+@kernel
 def edge_normal(surface: Array, u: int, v: int) -> tuple[float, float, float]:
     """A unit normal by the structure tensor, and its coherence: 1 for a straight edge and 0 for a blob."""
     across, sum_xx, sum_xy, sum_yy = converted(load(LANE_NUMBERS, 0), np.float32) - TENSOR_HALF_PX, 0.0, 0.0, 0.0
@@ -59,7 +59,7 @@ def _row_from(surface: Array, x: int, y: int) -> Lanes:
     return converted(load(surface, y * surface.shape[1] + x), np.float32)
 
 
-@inline
+@kernel
 def half_width(surface: Array, u: int, v: int, nx: float, ny: float) -> float:
     """How far along (nx, ny) the surface, averaged along the edge, falls to half of its peak. At most PROFILE_PX."""
     sign, peak, before = math.copysign(1.0, float(surface[v, u])), 1.0, 1.0
@@ -87,7 +87,9 @@ def find_edges(surface: Array, seen: Array, spacing_px: float, most: int, fresh:
         if seen[i].rho >= 0:
             flow = seen[i].nx * seen[i].flow_u + seen[i].ny * seen[i].flow_v
             sideways = abs(flow) < 0.2 * math.sqrt(seen[i].flow_u ** 2 + seen[i].flow_v ** 2)
-            claim(taken, seen[i].u, seen[i].v, spacing_px, 3 if sideways else 1 if flow < 0 else 2)
+            claim(
+                taken, np.float64(seen[i].u), np.float64(seen[i].v), spacing_px, 3 if sideways else 1 if flow < 0 else 2
+            )
 
     # Each cell offers its freshest free pixel, on a linked list for that freshness.
     border = PATCH_HALF_PX + 1
@@ -156,7 +158,7 @@ def _pooled(disparities: Array) -> Array:
 
     Noise in the depths would make the flow of a translation look uneven, and so let it pass for a rotation.
     """
-    if not len(disparities) or (median := np.median(disparities)) > DISTANT_PX:
+    if not len(disparities) or (median := np.median(disparities)) > POOLED_PX:
         return disparities
     return np.where(np.abs(disparities - median) < 2 * DISPARITY_SIGMA_PX, median, disparities)
 

@@ -9,7 +9,6 @@ from esvo_py.calibration.alignment import Survey, misalignment_findings, turned_
 from esvo_py.calibration.poses import PoseCheck
 from esvo_py.data import (
     FRAME_US,
-    LEAST_DISPARITY_PX,
     SLICE_US,
     Array,
     DepthImage,
@@ -145,12 +144,11 @@ class Mapper:
             found.append(Finding("not_recovered", f"{what}; the path may be off by the way moved blind"))
         if not self._ever_doubted:  # a map of moving things also bends the estimate of the rig
             found += misalignment_findings(e.centre_shift(self._block.window.misalignment), self._rectified.K[0, 0])
-        if len(self._block.edges):
-            disparity = np.median(self._block.edges["rho"]) * self._rectified.focal_times_baseline
-            if disparity < LEAST_DISPARITY_PX:
-                what = f"the median disparity is {disparity:.1f} px, so depth and scale are unsure"
-                what += ", and poses count as lost unless an IMU confirms them"
-                found.append(Finding("short_baseline", f"{what}; widen the baseline"))
+        edges = self._block.edges
+        if len(edges) and e.is_distant(rho := float(np.median(edges["rho"])), self._rectified.pinhole):
+            what = f"the median disparity is {rho * self._rectified.focal_times_baseline:.1f} px"
+            what += ", so depth and scale are unsure, and poses count as lost unless an IMU confirms them"
+            found.append(Finding("short_baseline", f"{what}; widen the baseline"))
         return found
 
     def _check_pair(self, frame: Frame) -> None:

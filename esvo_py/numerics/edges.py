@@ -22,6 +22,7 @@ EVENT_SUMS = np.dtype([(name, "<f4") for name in ("count", "r", "rr", "t", "pola
 MISALIGNMENT_TERMS = 9  # see `misalignment_basis`
 COLUMN_SHIFT, COLUMN_SCALE, YAW, PITCH, ROLL, ROW_SHIFT, ROW_SCALE, DELAY, LAG_DIFFERENCE = range(MISALIGNMENT_TERMS)
 
+LEAST_DISPARITY_PX = 1.5  # of a typical edge; below it, the usual error of a calibration is a tenth of the depth
 HALF_LENGTH_PX = 2.5  # of an edge: short enough for a curve to be straight
 EVENT_VARIANCE = 0.55**2  # px², of one event about its edge: the pixel's width and the scatter of its threshold
 CELL_WIDTH_PX, CELL_HEIGHT_PX = 4, 8  # events are sorted into cells; those of one row of cells are read in one run
@@ -37,6 +38,11 @@ def rays(edges: Array) -> Array:
 def normals(edges: Array) -> Array:
     """The unit normals (n, 2) of EDGE or PROJECTION records."""
     return np.column_stack([edges["nx"], edges["ny"]])
+
+
+def is_distant(rho: float, pinhole: Array) -> bool:
+    """Whether stereo says so little of a scene at this inverse depth that a translation can pass for a turn."""
+    return bool(rho * pinhole[0] * pinhole[3] < LEAST_DISPARITY_PX)
 
 
 def centre_shift(misalignment: Array) -> Array:

@@ -26,7 +26,8 @@ def kernel(function: Function) -> Function:
     # It names the cache file after the function, so a change to any of them selects a new file.
     function.__qualname__ += f"_{source_digest(Path(function.__code__.co_filename))}"
     # A kernel that calls another gets its own copy. A shared one would round as whichever copy was loaded first.
-    compiler = numba.njit(cache=True, nogil=True, forceinline=True, fastmath=FAST_MATH, error_model="numpy")
+    options: Any = {"fastmath": FAST_MATH, "error_model": "numpy", "no_cfunc_wrapper": True}  # nothing calls it from C
+    compiler = numba.njit(cache=True, nogil=True, forceinline=True, **options)
     return cast(Function, compiler(function))
 
 

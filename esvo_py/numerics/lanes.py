@@ -187,8 +187,12 @@ def _greatest(_: Any, lanes: Any) -> Any:
 
 load: Any = intrinsic(_load)  # (array, flat_index): eight elements of a contiguous array
 store: Any = intrinsic(_store)  # (array, flat_index, lanes)
-as_lanes: Any = intrinsic(_as_lanes)  # (array): a view whose elements are Lanes, of an array whose last axis is WIDTH long
-converted: Any = intrinsic(_converted)  # (lanes, dtype): signed integers to or from floats, wider floats, narrower integers
+as_lanes: Any = intrinsic(
+    _as_lanes
+)  # (array): a view whose elements are Lanes, of an array whose last axis is WIDTH long
+converted: Any = intrinsic(
+    _converted
+)  # (lanes, dtype): signed integers to or from floats, wider floats, narrower integers
 where: Any = intrinsic(_where)  # (mask, a, b); two plain numbers give Lanes of int32
 total: Any = intrinsic(_total)  # (lanes): their sum
 greatest: Any = intrinsic(_greatest)  # (lanes)

@@ -17,9 +17,9 @@ POSITION, ANGLE, VELOCITY, RATE, ACCELERATION, ANGULAR_ACCELERATION, GYRO_BIAS, 
 POSE, TWIST, ACCELERATIONS, MOTION, IMU_ERRORS = slice(0, 6), slice(6, 12), slice(12, 18), slice(0, 18), slice(18, 27)
 
 # rad/s. It may be larger, as bundle adjustment then finds; allowing for that here would let a travel pass for a turn.
-GYRO_BIAS_SIGMA = 0.04
+USUAL_GYRO_BIAS = 0.04
 # In the state's order and SI units: brisk motion, a cheap IMU's biases, and gravity in any direction.
-START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, GYRO_BIAS_SIGMA, 0.1, 10.0], 3)
+START_SIGMA = np.repeat([0, 0, 0, 0, 2.0, 2.0, USUAL_GYRO_BIAS, 0.1, 10.0], 3)
 IMU_DRIFT = np.repeat([3e-4, 5e-3, 5e-3], 3) ** 2  # a second; more than an IMU's own, since the odom frame drifts too
 
 BRAKING_S = 0.4  # the time constant of a blind prediction's velocity; a hand or a drone changes course within it
@@ -37,7 +37,7 @@ class MotionFilter:
         self.P = np.diag(START_SIGMA**2)
         self.loosen(slice(POSE.start, TWIST.stop), np.repeat(sigma, 3))
         self.nis = 0.0  # the normalised innovation squared of the cameras' last pose
-        self.gyro_bias_sigma = GYRO_BIAS_SIGMA
+        self.gyro_bias_sigma = USUAL_GYRO_BIAS
         self.knows_gravity = False  # whether the IMU's errors have been started
         self._jerk = jerk.initial()
 

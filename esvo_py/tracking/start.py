@@ -77,7 +77,7 @@ class Starter:
 
         A moving thing would fit as well as the world does, so the map must also have the `needed` cover.
         """
-        if _cover(offer, self._rectified, forwards=True) < needed:
+        if cover(offer, self._rectified, forwards=True) < needed:
             return None
         vision, trials = Vision(offer, self._rectified.pinhole), []
         slices = [(piece, read) for piece, read in self._history if 0 < piece.t_us - offer.t_us < LONGEST_TRIAL_US]
@@ -92,7 +92,7 @@ class Starter:
             trials.append(_follow(Trial(motion, vision, QualityMonitor()), slices, self._inertial))
         best = trials[-1][1] if trials[-1][0] > WIDE_LEAD * trials[0][0] else trials[0][1]
         x, y, z = best.motion.twist[:3]
-        covered = _cover(offer, self._rectified, forwards=z > FORWARDS * math.hypot(x, y)) >= needed
+        covered = cover(offer, self._rectified, forwards=z > FORWARDS * math.hypot(x, y)) >= needed
         return best if best.monitor.good and covered else None
 
 
@@ -113,7 +113,7 @@ def spans_the_width(offer: EdgeMap, rectified: Rectified) -> bool:
     return bool(_active_strips(offer, rectified)[1:].mean() > LEAST_WIDTH)
 
 
-def _cover(offer: EdgeMap, rectified: Rectified, forwards: bool) -> Cover:
+def cover(offer: EdgeMap, rectified: Rectified, forwards: bool) -> Cover:
     """Edges that stream outwards on both sides, as in a corridor, count as the whole view.
 
     Two people who walk apart do that too, but they are about equally far away.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from esvo_py.data import LEAST_DISPARITY_PX, SLICE_US, Array, EdgeMap, Quality, Slice
+from esvo_py.data import SLICE_US, Array, EdgeMap, Quality, Slice
 from esvo_py.numerics import edges as e
 from esvo_py.numerics.geometry import inverse
 from esvo_py.numerics.jit import inline, kernel
@@ -64,8 +64,8 @@ class Vision:
 
     @cached_property
     def distant(self) -> bool:
-        """Whether stereo gives so little depth that a translation can pass for a turn, and the scale is unsure."""
-        return bool(np.median(self._edges["rho"]) * self._pinhole[0] * self._pinhole[3] < LEAST_DISPARITY_PX)
+        """Whether stereo gives so little depth that the scale is unsure."""
+        return e.is_distant(float(np.median(self._edges["rho"])), self._pinhole)
 
     def __len__(self) -> int:
         return len(self._edges)

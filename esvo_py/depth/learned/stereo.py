@@ -16,11 +16,14 @@ from esvo_py.rig import Rectified
 
 PERIOD_US, LONGEST_US = 100_000, 1_000_000  # between images; and of events in one, before the poses drift
 MOST_PIXELS = 400_000  # bounds the cost: a larger image is matched at a smaller scale
-MOST_ERROR = 0.15  # of the depth: a pixel whose expected error is larger stays unknown
-DRIFT_PX2_S = 1.0  # successive images share most of their events, so the earlier one counts for little
+# A pixel whose expected error is larger than this stays unknown.
+MOST_ERROR_PER_M_PX = 0.0045  # metres, over the focal length times the baseline: 10 cm for a usual DAVIS rig
+MOST_STILL_ERROR = 0.3  # of the depth, from a still rig, which has too few events to be so choosy
+DRIFT_PX2_S = 3.0  # successive images share most of their events, so the earlier one counts for little
 
 PROBE_US = 1_000_000  # between looks at half the scale, which reach twice as near
 NEAR_SHARE, NEAR_PX = 0.01, 0.85 * LEVEL_PX * LEVELS  # so many pixels this near make the method keep to half the scale
+NEAR_ERROR = 0.04  # of the depth, for a pixel to count as near
 
 
 class Learned:
@@ -50,14 +53,15 @@ class Learned:
         return self._image(frame.t_us, self._filter.estimates["disparity"], self._filter.estimates["variance"].copy())
 
     def _image(self, t_us: int, disparity: Array, variance: Array) -> DepthImage:
-        sure = variance < 2 * np.square(MOST_ERROR * disparity)
+        most_px = MOST_ERROR_PER_M_PX * np.square(disparity) if self.needs_poses else MOST_STILL_ERROR * disparity
+        sure = variance < 2 * np.square(most_px)
         return depth_image(t_us, disparity * sure, variance, self._rectified)
 
     def _match(self, frame: Frame, guess: Array) -> tuple[Array, Array]:
         """At half the scale for as long as something is too near for the cost volume at the full one."""
         if self._full.size[0] > 2 * NEAR_PX and (self._near or frame.t_us >= self._probe_us):
             disparity, error = self._run(self._half, frame, guess)
-            near = (disparity * self._full.scale > NEAR_PX) & (error < MOST_ERROR / 4 * disparity)
+            near = (disparity * self._full.scale > NEAR_PX) & (error < NEAR_ERROR * disparity)
             self._near, self._probe_us = near.mean() > NEAR_SHARE, frame.t_us + PROBE_US
             if self._near:
                 return disparity, error
