@@ -68,6 +68,11 @@ class MotionFilter:
         return twist
 
     @property
+    def speed(self) -> float:
+        """The length of the velocity."""
+        return math.hypot(*self.x[VELOCITY].tolist())
+
+    @property
     def speed_sigma(self) -> float:
         """The standard deviation of the velocity, over all three axes."""
         return math.sqrt(sum(self.P.diagonal()[VELOCITY].tolist()))

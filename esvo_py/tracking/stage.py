@@ -89,7 +89,7 @@ class Tracker:
             self._stillness.add(piece.t_us, reading.values, reading.sigma)
         self._history.append((piece, reading))
         self._readings.append((piece.t_us, reading))
-        self._speeds.append(math.hypot(*self._filter.x[f.VELOCITY].tolist()))
+        self._speeds.append(self._filter.speed * self._speed_proven)
         self._quality = Quality()
         act = {
             State.WAITING: self._wait,
@@ -316,7 +316,7 @@ class Tracker:
             return False
         errors = self._filter.speed_sigma, SPEED_LEFT * max(self._speeds)
         error = max(errors) if self._stillness.still else 0 if self._pace.cut_off else min(2 * errors[0], errors[1])
-        if self._speeds[-1] > RESTING_SPEED + error:
+        if self._filter.speed > RESTING_SPEED + error:
             return False
         rate = self._inertial.in_camera(self._stillness.recent)[:3] - self._filter.x[f.GYRO_BIAS]
         return math.hypot(*rate) < RESTING_RATE
