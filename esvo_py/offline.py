@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 
 from esvo_py.data import FRAME_US, SLICE_US, Chunk, Frame, Slice
 from esvo_py.errors import EsvoError
-from esvo_py.io.calibration import to_kalibr
+from esvo_py.io.camchain import to_kalibr
 from esvo_py.io.recording import Recording
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.io.saved_map import write_slam_results

@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 from event_files import SIDES, SIZE, plain_rig, write_columns
 
-from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.camchain import write_kalibr
 from esvo_py.numerics.geometry import from_quaternion, inverse, quaternion, transform
 
 

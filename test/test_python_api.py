@@ -12,7 +12,7 @@ from scenarios import recording
 
 import esvo_py
 from esvo_py.evaluation.trajectory import score_trajectory
-from esvo_py.io.calibration import to_kalibr, write_kalibr
+from esvo_py.io.camchain import to_kalibr, write_kalibr
 from esvo_py.numerics.geometry import apply
 
 

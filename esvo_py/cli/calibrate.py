@@ -18,7 +18,8 @@ from esvo_py.calibration.targetless.passes import Calibration, calibrate
 from esvo_py.cli.options import add_input_arguments
 from esvo_py.data import FRAME_US, Array, Chunk, Frame
 from esvo_py.errors import CalibrationError, ResultsError, SettingsError
-from esvo_py.io.calibration import MODELS, kalibr_text
+from esvo_py.io.calibration import MODELS
+from esvo_py.io.camchain import kalibr_text
 from esvo_py.io.inputs import check_cameras, rig_for
 from esvo_py.io.recording import Recording, open_recording
 from esvo_py.rig import Rig

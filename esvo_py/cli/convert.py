@@ -13,7 +13,7 @@ from esvo_py.cli.options import add_input_arguments
 from esvo_py.data import Array, Chunk
 from esvo_py.errors import CalibrationError, ResultsError
 from esvo_py.io.bag_writer import BagWriter
-from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.camchain import write_kalibr
 from esvo_py.io.inputs import rig_for
 from esvo_py.io.readers.hdf5 import write_hdf5
 from esvo_py.io.recording import open_recording

@@ -9,7 +9,7 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from esvo_py.data import Array, Grey
 from esvo_py.errors import RecordingError
-from esvo_py.io.calibration import kalibr_text
+from esvo_py.io.camchain import kalibr_text
 from esvo_py.io.encodings import CDR_EVENT, CDR_LEAD, ROS1_EVENT
 from esvo_py.io.readers.bag import CAMCHAIN_TOPIC
 from esvo_py.rig import Rig

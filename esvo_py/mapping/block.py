@@ -52,6 +52,7 @@ class BlockMapper:
         self.window = Window(self._landmarks, rig, poses_fixed)
         self.moving = MovingMask(self._pinhole)
         self.keyframe: Keyframe | None = None  # the one that the last step made
+        self.dense_keyframes = False  # whether to keep them close together even where the map is well known
         self.piece, self._keyframes, self._retired = 0, 0, [np.empty((0, 3))]
         self._look_from(np.eye(4))
 
@@ -158,8 +159,9 @@ class BlockMapper:
             return FRAME_US, KEYFRAME_TRAVEL / 2
         if self._travel > FAST_TRAVEL:
             return 2 * FRAME_US, FAST_TRAVEL
-        ease = 2 if np.count_nonzero(self.proven) > WELL_KNOWN and not self.window.inertial.in_question else 1
-        return ease * KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
+        attentive = self.dense_keyframes or self.window.inertial.in_question
+        ease = 1 if attentive or np.count_nonzero(self.proven) <= WELL_KNOWN else 2
+        return KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
 
     def _make_keyframe(self, now_us: int) -> Array:
         """Refines poses and landmarks with what was seen since the last one. Returns the correction of the poses."""

@@ -110,6 +110,10 @@ class Mapper:
         """The depth at the last view that `depth_stage` was given, or None if it has no image of it."""
         return self.depth_stage.image()
 
+    def keep_keyframes_dense(self) -> None:
+        """For a caller that wants as many observations as there can be, at the cost of time."""
+        self._block.dense_keyframes = True
+
     def observed(self, keyframe: Keyframe) -> tuple[Array, Array, Array, Array]:
         """The measurements behind the keyframe that the last step made; see `BlockMapper.observed`."""
         return self._block.observed(keyframe.T_world_rect)

@@ -15,7 +15,7 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import FRAME_US, Array, Finding, MapView, Motion, State
 from esvo_py.errors import EsvoError
-from esvo_py.io.calibration import to_kalibr
+from esvo_py.io.camchain import to_kalibr
 from esvo_py.io.results import write_map
 from esvo_py.io.results_writer import ResultsWriter
 from esvo_py.mapping.stage import Mapper

@@ -11,7 +11,7 @@ from sensor_msgs.msg import PointCloud2
 
 from esvo_py.data import EVENT, FRAME_US, SLICE_US, Chunk, Finding
 from esvo_py.errors import SettingsError
-from esvo_py.io.calibration import to_kalibr
+from esvo_py.io.camchain import to_kalibr
 from esvo_py.io.inputs import rig_for, rig_source
 from esvo_py.io.messages import encode_events
 from esvo_py.io.recording import open_recording

@@ -11,7 +11,8 @@ from std_srvs.srv import Trigger
 
 from esvo_py.data import IMU, LEFT, RIGHT, SLICE_US, Array, Finding
 from esvo_py.errors import EsvoError, SettingsError
-from esvo_py.io.calibration import load_rig, rig_from_camera_infos, to_kalibr
+from esvo_py.io.calibration import load_rig, rig_from_camera_infos
+from esvo_py.io.camchain import to_kalibr
 from esvo_py.io.images import decode_grey
 from esvo_py.io.messages import CLOUD_TYPE, EVENT_TYPES, decode_imu
 from esvo_py.io.results_writer import ResultsWriter

@@ -10,7 +10,7 @@ import numpy as np
 from esvo_py.data import LEFT, RIGHT, Chunk
 from esvo_py.errors import ResultsError
 from esvo_py.io.bag_writer import BagWriter
-from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.camchain import write_kalibr
 from esvo_py.simulation.simulation import CHUNK_MS, START_US, TICK_MS, Simulation
 
 CALIBRATION, POSES, RECTANGLES, MOVERS = "camchain.yaml", "groundtruth.txt", "rectangles.npy", "movers.npy"

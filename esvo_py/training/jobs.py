@@ -24,7 +24,7 @@ from esvo_py.training.loop import Recipe
 from esvo_py.training.recorded import moments
 from esvo_py.training.teacher import TeacherFolder
 
-STEREO_STEPS, RAYS_STEPS, ADAPTATION_STEPS, MONO_STEPS = 45_000, 4000, 300, 1500
+STEREO_STEPS, RAYS_STEPS, ADAPTATION_STEPS, MONO_STEPS = 6000, 4000, 300, 1500
 SMALL_STEREO_STEPS, SMALL_RAYS_STEPS = 3200, 1200
 SETTINGS = Settings(close_loops=False)  # depth needs no loops
 

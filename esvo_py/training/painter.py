@@ -84,7 +84,7 @@ class Painter:
         """The logarithm of a surface's brightness: grain, blotches, cracks, print, tiles and posters, or nothing."""
         fractal, patches = self.fractal(), self.noise(self.scale(25, 150))
         uneven = (patches * self.uniform(0, 0.8)).exp()
-        image = self.fractal() * self.scale(0.015, 0.4) * uneven * self.chance(0.8)
+        image = self.fractal() * self.scale(0.015, 0.4) * uneven * self.chance(0.92)
         image += (8 * (fractal - self.uniform(0, 1.8))).sigmoid() * self.normal(0.5) * self.chance(0.25)
         lines = self.noise(self.scale(8, 60)) + 0.15 * fractal
         image += (-((lines / self.scale(0.02, 0.1)) ** 2)).exp() * self.normal(0.5) * self.chance(0.15)

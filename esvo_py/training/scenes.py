@@ -65,8 +65,7 @@ class Scenes:
             surfaces.append(surface)
             covers.append(cover)
 
-        folded, contrast, plain = draw.chance(0.4), draw.uniform(0.15, 0.7), draw.scale(0.5, 1.3)
-        bare = draw.uniform(-0.5, 0.6)  # the chance that a surface is one colour, like a painted wall
+        folded, contrast, plain = draw.chance(0.5), draw.uniform(0.15, 0.7), draw.scale(0.5, 1.3)
         light, layers, shade = (draw.normal(), draw.normal()), [], torch.zeros_like(floor)
         for surface, cover in reversed(list(zip(surfaces, covers))):
             grain = draw.scale(20, 120)
@@ -74,8 +73,7 @@ class Scenes:
             surface = surface + folds * (folded & draw.chance(0.6))
             down, across = torch.gradient(surface / near * 150, dim=(1, 2))
             shading = (across * light[0] + down * light[1]).tanh() * draw.uniform(0, 0.4)
-            texture = draw.texture() * plain * torch.where(draw.chance(bare), draw.scale(0.03, 0.4), 1.0)
-            level = texture + draw.normal() * contrast + shading - shade * draw.uniform(-0.3, 0.5).relu()
+            level = draw.texture() * plain + draw.normal() * contrast + shading - shade * draw.uniform(-0.3, 0.5).relu()
             layers.append(
                 torch.stack([surface.clamp(FURTHEST_PX, widest), (level - 1).exp().clamp(0.01, 1.5), cover], 1)
             )

@@ -12,7 +12,7 @@ from esvo_py.training.stereo_network import CELL_PX, Estimate, StereoNetwork
 from esvo_py.training.stereo_samples import generate
 
 SIZE, BATCH = (384, 224), 16
-REUSE, BLOCKS = 30, 24  # each scene is drawn about this often; the blocks take 14 GB
+REUSE, BLOCKS = 20, 24  # each scene is drawn about this often; the blocks take 14 GB
 TAUGHT_SHARE = 4  # one sample in so many also goes through the teacher
 FINE_PX = 0.25  # errors below this count in proportion, and larger ones ever less
 GROSS_PX = 8.0  # the expected error takes a larger one as this

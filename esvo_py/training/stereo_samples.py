@@ -5,21 +5,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from esvo_py.data import LEFT, RIGHT
-from esvo_py.depth.learned.stacks import (
-    CHANNELS,
-    LENGTHS,
-    LEVEL_PX,
-    LEVELS,
-    LOOKUPS,
-    MULTIPLE_PX,
-    SINGLE_EVENT,
-    TRAVEL_BASELINES,
-)
+from esvo_py.depth.learned.stacks import CHANNELS, LENGTHS, LEVEL_PX, LEVELS, LOOKUPS, SINGLE_EVENT, TRAVEL_BASELINES
 from esvo_py.training.camera import STEPS, Events, StereoCamera
 from esvo_py.training.painter import Painter, sampled
 from esvo_py.training.scenes import Scenes
 
-STILL_SHARE, FRAMES_SHARE = 0.18, 0.25  # of the scenes
+STILL_SHARE, FRAMES_SHARE = 0.14, 0.25  # of the scenes
 FUTURE_STEPS = 7  # that the teacher sees
 OUTLINE_PX = 2  # from a still rig, events this near a moving thing are that thing's
 UNSEEN_WEIGHT = 0.02  # of pixels of which a still rig without frames can know nothing
@@ -53,8 +44,6 @@ def generate(
     disparity = torch.where(blind & ~moving, torch.maximum(outline, disparity), disparity)
     fired = F.max_pool2d(sums[0, :, LEFT, 1, -1], 3, 1, 1) > 0
     weight = torch.where(blind, torch.where(outline > 0, 0.5 + 3.5 * fired, UNSEEN_WEIGHT), 1.0)
-    inside = _inside(draw)
-    sums, grey, weight = sums * inside[:, None, None, None], grey * inside[:, None, None], weight * inside
     future = {"future": _compressed(sums[0] + sums[1])} if future_steps else {}
     return future | {
         "stacks": _compressed(sums[0]),
@@ -62,12 +51,6 @@ def generate(
         "disparity": disparity[:, None],
         "weight": weight[:, None].half(),
     }
-
-
-def _inside(draw: Painter) -> Tensor:
-    """All but a strip at the right and at the bottom, which stands for the padding of a real input."""
-    right, bottom = (side - draw.uniform(-MULTIPLE_PX, MULTIPLE_PX) for side in draw.size)
-    return (draw.u < right) & (draw.v < bottom)
 
 
 def _last_depth_image(scenes: Scenes, disparity: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ def test_a_missing_file_is_one_line(tmp_path, capsys):
 
 
 def test_surfaces_made_on_another_core_give_the_same_result(sequence, tmp_path, monkeypatch):
-    monkeypatch.setattr(offline, "BATCH_BYTES", 1)
+    monkeypatch.setattr(offline, "BATCH_PIXELS", 1)
     for name, events in (("in turn", 10**9), ("overlapped", 0)):
         monkeypatch.setattr(offline, "FLOOD_EVENTS", events)
         assert run(sequence, tmp_path / name) == 0

@@ -13,7 +13,8 @@ import yaml
 
 from esvo_py.cli.options import add_recording_arguments, parameters_from
 from esvo_py.errors import CalibrationError, RecordingError, SettingsError
-from esvo_py.io.calibration import load_rig, to_kalibr, write_kalibr
+from esvo_py.io.calibration import load_rig
+from esvo_py.io.camchain import to_kalibr, write_kalibr
 from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.numerics.geometry import rotation, transform

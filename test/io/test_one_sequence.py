@@ -16,7 +16,7 @@ from event_files import SIDES, read_all
 
 from esvo_py.cli.main import main
 from esvo_py.data import Chunk
-from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.camchain import write_kalibr
 from esvo_py.io.inputs import rig_for
 from esvo_py.io.recording import open_recording
 from esvo_py.pipeline import Pipeline

@@ -23,7 +23,7 @@ from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from std_srvs.srv import Trigger
 from tf2_msgs.msg import TFMessage
 
-from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.camchain import write_kalibr
 from esvo_py.io.results import read_map, read_poses
 from esvo_py.numerics.geometry import rotation_vector
 from esvo_py.ros.frames import Tree, matrix_of, mounted, nanoseconds

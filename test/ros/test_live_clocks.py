@@ -10,7 +10,7 @@ pytest.importorskip("event_camera_msgs.msg", reason="scripts/messages builds it"
 from live_cameras import Cameras
 from scenarios import WAVED, looped_packets, recording
 
-from esvo_py.io.calibration import write_kalibr
+from esvo_py.io.camchain import write_kalibr
 
 
 def test_five_milliseconds_and_an_inverted_polarity_are_corrected_and_reported(robot, recorded, tmp_path):

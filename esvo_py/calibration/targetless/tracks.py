@@ -44,6 +44,7 @@ class Tracks:
 def collect_tracks(rig: Rig, chunks: Iterable[Chunk]) -> Tracks:
     """The IMU is not used, so that what the cameras say about it is independent of it."""
     pipeline = Pipeline(rig, Settings(use_imu=False, close_loops=False))
+    pipeline.mapper.keep_keyframes_dense()
     keyframes: list[Keyframe] = []
     seen, imu, tracked = [], [np.empty(0, IMU)], []
     landmark_in_slot, landmarks = np.zeros(0, int), 0

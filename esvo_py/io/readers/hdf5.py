@@ -15,7 +15,8 @@ import numpy as np
 
 from esvo_py.data import EVENT, IMU, Array, Chunk
 from esvo_py.errors import CalibrationError, RecordingError
-from esvo_py.io.calibration import from_kalibr, kalibr_text, make_camera, naming
+from esvo_py.io.calibration import from_kalibr, make_camera, naming
+from esvo_py.io.camchain import kalibr_text
 from esvo_py.io.documents import MAX_DOCUMENT_BYTES, parse_document
 from esvo_py.io.readers.columns import BLOCK_ROWS, block_stream, guess_unit, to_events, to_imu, to_us
 from esvo_py.io.source import Source, Stream
