@@ -29,7 +29,8 @@ FAST_TRAVEL = 0.15  # after this it is due after two frames, or landmarks would 
 WELL_KNOWN = 400  # proven landmarks in view; with more, keyframes twice as far apart are as accurate
 YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend the first stereo matches
 LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
-NEW_SHARE = 0.1  # of the budget: the most landmarks that one frame initialises, which bounds its time
+NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
+NEW_PER_SIDE_PX = 1.6  # fewer on a small sensor, as the edges that come into view grow with its side
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
 MANY_LANDMARKS = 2000  # in view; beyond this, half of the events still place them well
 STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
@@ -214,7 +215,8 @@ class BlockMapper:
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
         clean = max(piece.structure for piece in frame.slices[-2:]) > initialisation.CLEAN
-        fresh, most = initialisation.RECENT if clean else initialisation.FRESH, int(NEW_SHARE * self._budget)
+        most = int(min(NEW_SHARE * self._budget, NEW_PER_SIDE_PX * math.sqrt(math.prod(self._rectified.size))))
+        fresh = initialisation.RECENT if clean else initialisation.FRESH
         found = initialisation.find_edges(frame.left, seen, self._spacing_px, min(most, room), fresh)
 
         self._searches += 1
