@@ -18,7 +18,6 @@ NAMED_DELAY_S = 0.06  # in steady motion, the estimate for a sound IMU can stray
 MOST_UNEXPLAINED = 0.3  # of the variation in the rate of turn, for a fit to count
 WORSE = 2.0  # times the best fit's residual, for the given mounting or delay to be wrong
 LARGEST_SIGMA_RAD = 0.15  # of a mounting that bundle adjustment can take over
-SECOND_CHANCES = 2  # for an IMU that the turns neither bear out nor contradict
 LARGEST_BIAS = 0.25  # rad/s; a fit that needs more has the wrong axes
 LEAST_VARIATION = 0.02  # rad/s; with less, the cameras' own errors could pass for a faulty IMU
 
@@ -36,7 +35,6 @@ class ImuCheck:
 
     def __init__(self, rig: Rig) -> None:
         self._mounted, self._fits, self._failures = rig.T_left_imu is not None, 0, 0
-        self._chances = SECOND_CHANCES
         self._turns: deque[tuple[float, ...]] = deque(maxlen=TURNS)
         self.findings: list[Finding] = []
 
@@ -67,11 +65,6 @@ class ImuCheck:
         rotations = _best_rotation(seen, felt)  # one for each delay
         fitted, given = (_rms(seen - felt @ R.swapaxes(-1, -2)) for R in (rotations, R_rect_imu))
         if fitted.min() > MOST_UNEXPLAINED * _rms(seen):
-            lately = (seen - felt[len(felt) // 2] @ R_rect_imu.T)[-FEWEST_TURNS:]
-            if self._mounted and self._chances and _rms(lately - lately.mean(0)) < LEAST_VARIATION / 2:
-                self._chances -= 1  # the turns are too steady to tell, and the fault may have been a young map's
-                self._name(np.eye(3), as_given=True)
-                return ImuFit(R_rect_imu, 0.0, 0.0)
             self._blame(float(_rms(seen)), float(_rms(felt[len(felt) // 2])))
             return None
 

@@ -23,7 +23,7 @@ TRAVEL_BASELINES = 3  # a longer way would need finer planes
 FIRST_STEP_PX, GROWTH = 0.5, 0.02  # planes lie half a pixel of disparity apart, or 2 % if that is more
 CELL_PX, BLUR_CELLS = 4, 1.25  # focus is summed over about 12 px, a few edges' worth
 LEAST_FOCUS = 0.005  # in rays squared per pixel: below this the network is not asked
-MOST_ERROR = 0.04  # of the depth: a cell whose expected error is larger stays unknown
+MOST_ERROR = 0.042  # of the depth: a cell whose expected error is larger stays unknown
 MEDIAN_RADIUS_PX, FEWEST = 4, 8  # pixels that must agree: an edge that crosses the window gives about 18
 
 

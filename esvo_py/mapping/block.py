@@ -67,7 +67,7 @@ class BlockMapper:
         correction = self._make_keyframe(frame.t_us) if due else np.eye(4)
         T_world_rect, twist = poses[frame.t_us]
         self._look_from(correction @ T_world_rect)
-        if due or self.window.linked < YOUNG_KEYFRAMES or self._travel > min(travel, 2 * KEYFRAME_TRAVEL):
+        if due or self.window.linked < YOUNG_KEYFRAMES or self._travel > travel:
             self._add_landmarks(frame, twist)
         return correction
 

@@ -65,6 +65,7 @@ class InertialStates:
         self._trusted, self._started, self._chained = rig.T_left_imu is not None, False, False
         self._strikes, self._agreed, self._mounting_sigma = 0.0, 0, MOUNTING_SIGMA
         self._on_probation = True  # until it has agreed for a while, or has had to start the run amid moving things
+        self._suspect = False  # its last factor was doubtful so early that the tracker should do without it for now
         self._at_rest: Array | None = None
         self._newest: Waypoint | None = None
         self._proven_gravity: Array | None = None
@@ -90,8 +91,8 @@ class InertialStates:
             # The tracker takes the mounting and the keyframe's attitude as they are, so condition on them.
             wanted = np.r_[velocity, errors, s.MOUNTING, self._newest.states[3:]]
             shared = np.linalg.inv(np.linalg.inv(covariance[np.ix_(wanted, wanted)])[:12, :12])
-        delay_s = float(self._x[s.IMU_DELAY[0]])
-        return ImuEstimate(self._trusted, self._R_rect_imu, delay_s, states, shared, self.up, self.in_question)
+        usable, delay_s = self._trusted and not self._suspect, float(self._x[s.IMU_DELAY[0]])
+        return ImuEstimate(usable, self._R_rect_imu, delay_s, states, shared, self.up, self.in_question)
 
     def calibrated(self, rig: Rig) -> Rig:
         """The rig with the IMU's mounting and delay as they are estimated, unless the IMU is set aside."""
@@ -190,13 +191,14 @@ class InertialStates:
     def judge(self, nis: float, nothing_moves: bool) -> bool:
         """Whether to use the last factor, given its normalised innovation squared.
 
-        An IMU on probation gets no second chance, unless moving things may have misled the cameras.
+        An IMU that has hardly agreed yet gets no second chance, unless moving things may have misled the cameras.
         """
-        self._chained = nis < GATE
+        untried = self._on_probation and self._agreed < PROVEN_FACTORS // 2
+        self._chained, self._suspect = nis < GATE, untried and nothing_moves and nis > GATE / 2
         if self._chained:
             self._strikes, self._agreed = max(self._strikes - 1 / 3, 0), self._agreed + 1
         else:
-            self._strikes += STRIKES if nothing_moves and self._on_probation else 1
+            self._strikes += STRIKES if nothing_moves and untried else 1
         if self._strikes >= STRIKES:
             self._trusted = self._started = False
         elif self._agreed >= PROVEN_FACTORS and not self._strikes:

@@ -137,6 +137,7 @@ class Window:
                 step, self.covariance = step + innovation @ shared, self.covariance - shared.T @ shared  # Kalman's
             elif not self.inertial.trusted:  # what its earlier factors said about the poses must go too
                 self._prior.restart(s.POSES)
+                self.linked = min(self.linked, 2)  # and the map is mended as a young one is
                 self._prior.restart(s.pose_of(self._keyframes[0].index)[3:], ANCHOR_SIGMA_RAD)
         self._take(step)
         self._release_yaw()

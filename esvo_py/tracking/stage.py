@@ -310,6 +310,7 @@ class Tracker:
     def _is_slow(self) -> bool:
         """A still IMU after a braking means a stop, and what is left of the speed is the filter's error.
 
+        Before the IMU has been still for long enough to tell, less is put down to that error, and in a blackout none.
         The rate of turn is the gyro's mean over a tenth of a second, because motors shake a resting rig.
         """
         if not self._speed_proven and self._history[-1][0].has_edges:
