@@ -29,6 +29,7 @@ POSE_JITTER_PX = 0.1  # a keyframe's pose is its events' mean, which is this far
 
 GATE = 40.0  # on a factor's normalised innovation squared, which has six degrees of freedom
 STRIKES = 3  # a factor beyond the gate is one, and each within it takes a third of one away
+PROVEN_STRIKE = 0.25  # against an IMU that has proven itself, a passer-by is the likelier cause
 PROVEN_FACTORS = 20  # in a row, before gravity is believed for good
 
 SET_ASIDE = Finding(
@@ -198,7 +199,7 @@ class InertialStates:
         if self._chained:
             self._strikes, self._agreed = max(self._strikes - 1 / 3, 0), self._agreed + 1
         else:
-            self._strikes += STRIKES if nothing_moves and untried else 1
+            self._strikes += STRIKES if nothing_moves and untried else 1 if self._on_probation else PROVEN_STRIKE
         if self._strikes >= STRIKES:
             self._trusted = self._started = False
         elif self._agreed >= PROVEN_FACTORS and not self._strikes:
