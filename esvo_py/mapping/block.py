@@ -30,7 +30,7 @@ WELL_KNOWN = 400  # proven landmarks in view; with more, keyframes twice as far 
 YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend the first stereo matches
 LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
 NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
-NEW_PER_SIDE_PX = 1.6  # fewer on a small sensor, as the edges that come into view grow with its side
+NEW_PER_SIDE_PX = 1.6  # the same in a well-known view, as the edges that come into it grow with the sensor's side
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
 MANY_LANDMARKS = 2000  # in view; beyond this, half of the events still place them well
 STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
@@ -120,6 +120,10 @@ class BlockMapper:
         """The trusted landmarks that are still being refined, in the world."""
         return landmarks.positions(self._used, np.flatnonzero((self._used["health"] > 0) & (self._used["trusted"] > 0)))
 
+    @property
+    def _well_known(self) -> bool:
+        return bool(np.count_nonzero(self.proven) > WELL_KNOWN)
+
     def _look_from(self, T_world_rect: Array) -> None:
         self._T_world_rect = T_world_rect
         self._slots, self.edges = landmarks.view(self._used, inverse(T_world_rect), self._pinhole)
@@ -161,8 +165,7 @@ class BlockMapper:
         if self._travel > FAST_TRAVEL:
             return 2 * FRAME_US, FAST_TRAVEL
         attentive = self.dense_keyframes or self.window.inertial.in_question
-        ease = 1 if attentive or np.count_nonzero(self.proven) <= WELL_KNOWN else 2
-        return KEYFRAME_US[0], ease * KEYFRAME_TRAVEL
+        return KEYFRAME_US[0], KEYFRAME_TRAVEL * (2 if self._well_known and not attentive else 1)
 
     def _make_keyframe(self, now_us: int) -> Array:
         """Refines poses and landmarks with what was seen since the last one. Returns the correction of the poses."""
@@ -215,7 +218,9 @@ class BlockMapper:
         crowded, room = len(in_view) > 0.9 * self._budget, max(self._budget - len(in_view), 0)
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
         clean = max(piece.structure for piece in frame.slices[-2:]) > initialisation.CLEAN
-        most = int(min(NEW_SHARE * self._budget, NEW_PER_SIDE_PX * math.sqrt(math.prod(self._rectified.size))))
+        most = int(NEW_SHARE * self._budget)
+        if self._well_known:
+            most = min(most, int(NEW_PER_SIDE_PX * math.sqrt(math.prod(self._rectified.size))))
         fresh = initialisation.RECENT if clean else initialisation.FRESH
         found = initialisation.find_edges(frame.left, seen, self._spacing_px, min(most, room), fresh)
 
