@@ -30,7 +30,7 @@ WELL_KNOWN = 400  # proven landmarks in view; with more, keyframes twice as far 
 YOUNG_KEYFRAMES = 6  # below this many, keyframes are inserted sooner, to mend the first stereo matches
 LEAST_SPACING_PX = 3.0  # between landmarks: about their length. It grows when there are more than the budget
 NEW_SHARE = 0.15  # of the budget: the most landmarks that one frame initialises, which bounds its time
-NEW_PER_SIDE_PX = 1.6  # the same in a well-known view, as the edges that come into it grow with the sensor's side
+NEW_PER_SIDE_PX = 1.6  # the same unless new views come fast; their edges grow with the sensor's side
 FULL_SEARCH_EVERY = 3  # the other searches stop a little beyond the nearest landmarks, to save time
 MANY_LANDMARKS = 2000  # in view; beyond this, half of the events still place them well
 STRAY_MASK_SHARE = 0.15  # of the landmarks; in a still world, cluttered tiles put up to this many under the mask
@@ -50,6 +50,7 @@ class BlockMapper:
         self._hidden = np.zeros(capacity, bool)  # whether each was under the mask since the last keyframe
         self._since_keyframe: list[tuple[Array, Array]] = []  # the pose and twist at the end of each slice
         self._travel, self._spacing_px, self._searches = 0.0, LEAST_SPACING_PX, 0
+        self._hurried = False  # whether the image moves faster than keyframes follow at their usual rate
         self.window = Window(self._landmarks, rig, poses_fixed)
         self.moving = MovingMask(self._pinhole)
         self.keyframe: Keyframe | None = None  # the one that the last step made
@@ -139,8 +140,8 @@ class BlockMapper:
         self._since_keyframe += [poses[piece.t_us] for piece in slices]
         flow = math.hypot(*poses[slices[-1].t_us][1] * (rho, rho, rho, 1, 1, 1))
         self._travel += flow * SLICE_S * len(slices)
-        unhurried = flow * KEYFRAME_US[0] * 1e-6 < 2 * KEYFRAME_TRAVEL and self.window.linked >= YOUNG_KEYFRAMES
-        if len(slots) > MANY_LANDMARKS and unhurried:
+        self._hurried = flow * KEYFRAME_US[0] * 1e-6 >= 2 * KEYFRAME_TRAVEL
+        if len(slots) > MANY_LANDMARKS and not self._hurried and self.window.linked >= YOUNG_KEYFRAMES:
             due = (slots + slices[-1].t_us // FRAME_US) & 1 == 0
             slots, edges = slots.compress(due), edges.compress(due)
         sums, flow_px = np.zeros((2, len(slots)), e.EVENT_SUMS), flow * self._pinhole[0]
@@ -219,7 +220,7 @@ class BlockMapper:
         self._spacing_px = max(self._spacing_px * (1.08 if crowded else 0.97), LEAST_SPACING_PX)
         clean = max(piece.structure for piece in frame.slices[-2:]) > initialisation.CLEAN
         most = int(NEW_SHARE * self._budget)
-        if self._well_known:
+        if self._well_known or not self._hurried:
             most = min(most, int(NEW_PER_SIDE_PX * math.sqrt(math.prod(self._rectified.size))))
         fresh = initialisation.RECENT if clean else initialisation.FRESH
         found = initialisation.find_edges(frame.left, seen, self._spacing_px, min(most, room), fresh)
